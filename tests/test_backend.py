@@ -267,9 +267,9 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch(qwen):
 )
 def test_the_sampler_draws_from_the_right_distribution(decoding, expected):
     n = 8000
-    sampler = SeededSampler(decoding, range(n), start=1, banned={3})
+    sampler = SeededSampler(decoding, range(n), banned={3})
     scores = torch.tensor([0.5, 0.3, 0.2, 9]).log().repeat(n, 1)
-    counts = Counter(sampler(torch.tensor([1, 0]).repeat(n, 1), scores).argmax(-1).tolist())
+    counts = Counter(sampler(torch.tensor([0]).repeat(n, 1), scores).argmax(-1).tolist())
     assert [counts[token] / n for token in range(3)] == approx(expected, abs=0.02) and not counts[3]
 
 
@@ -374,8 +374,6 @@ def test_an_adapter_whose_weights_fit_no_layer_is_refused(checkpoint, tmp_path):
 
 
 def test_each_image_goes_through_the_vision_tower_once(qwen):
-    if not qwen.backend._images.caches:
-        pytest.skip("this transformers cannot take encoded images")
     images = []
     qwen.model.model.visual.register_forward_pre_hook(
         lambda _, __, kwargs: images.extend(kwargs["grid_thw"]), with_kwargs=True

@@ -1,41 +1,61 @@
 """The transformers backend: an image-text-to-text model in this process, on the CPU or a GPU."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig
 
 from veg_rl.backends.checkpoint import Checkpoint, loading_alone
 from veg_rl.backends.encoding import Encoded, Encoder
 from veg_rl.backends.isolation import isolating
+from veg_rl.backends.passes import Passes, PlainPasses, batches
+from veg_rl.backends.proof import can_share
 from veg_rl.backends.sampling import RowLimits, SeededSampler
 from veg_rl.backends.scoring import NOT_FINITE, Found, Wanted, score_rows
+from veg_rl.backends.sharing import SharedPasses
 from veg_rl.backends.turns import TurnRules
 from veg_rl.backends.vision import ImageInputs
 from veg_rl.errors import InputError, brief
 from veg_rl.protocol import Completion, Failure, Generate, Preview, Score, Scores
 
+log = logging.getLogger(__name__)
+R = TypeVar("R", Generate, Score)
 T = TypeVar("T")
+
+_HOST_CACHE = 2 * 2**30
+_FEATURES_SHARE = 0.2  # of the cache; a token's features take about a quarter of what its keys and values do
+_TOO_LARGE = Failure("out of GPU memory, even alone; lower --max-pixels or --max-tokens")
 
 
 class TransformersBackend:
-    """It caches image features, so it serves one set of weights: make a new one after an update."""
+    """It keeps what it has computed, so it serves one set of weights: make a new one after an update.
+
+    `cache_gib` caps what it keeps: by default at half the GPU's free memory, or 2 GiB. With 0 it keeps nothing.
+    """
 
     def __init__(
-        self, model: Any, encoder: Encoder, batch_size: int, checkpoint: Checkpoint | None = None
+        self,
+        model: Any,
+        encoder: Encoder,
+        batch_size: int,
+        checkpoint: Checkpoint | None = None,
+        *,
+        cache_gib: float | None = None,
     ) -> None:
         # PEFT changes the layers in place, so the model under its wrapper is the adapted one.
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._encoder = encoder
-        self._images = ImageInputs(self._model, encoder)
         self._checkpoint = checkpoint
-        self.batch_size = batch_size
-
         config = self._model.config
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
         self._rules = TurnRules(encoder, config, self._model.generation_config.eos_token_id, context)
+        with self._inference():
+            self.shares_prefixes = cache_gib != 0 and can_share(self._model, encoder)
+        self._start(batch_size, _spare(self._model.device) if cache_gib is None else int(cache_gib * 2**30))
 
     @classmethod
     def load(
@@ -46,6 +66,7 @@ class TransformersBackend:
         device: str | None = None,
         dtype: str | None = None,
         batch_size: int | None = None,
+        cache_gib: float | None = None,
     ) -> Self:
         """By default on the GPU in the checkpoint's own precision, or else on the CPU in float32."""
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -56,7 +77,7 @@ class TransformersBackend:
         on_cpu = torch.device(device).type == "cpu"
         with loading_alone():
             model = checkpoint.load_model(dtype or ("float32" if on_cpu else "auto")).to(device)
-        return cls(model, encoder, batch_size or (4 if on_cpu else 8), checkpoint)
+        return cls(model, encoder, batch_size or (4 if on_cpu else 8), checkpoint, cache_gib=cache_gib)
 
     def describe(self) -> Mapping[str, Any]:
         return {
@@ -69,15 +90,55 @@ class TransformersBackend:
         }
 
     def generate(self, requests: Sequence[Generate]) -> list[Completion | Failure]:
-        with self._inference():
-            return isolating(self._generate, requests)
+        return self._serve(self._generate, requests)
 
     def score(self, requests: Sequence[Score]) -> list[Scores | Failure]:
-        with self._inference():
-            return isolating(self._score, requests)
+        return self._serve(self._score, requests)
 
     def preview(self, request: Score) -> Preview:
         return self._encoder.preview(request)
+
+    def forget(self) -> None:
+        """Drop all that is kept, so that what comes next gains nothing from what came before."""
+        self._start(self.batch_size, self._cache_bytes)
+
+    def _start(self, batch_size: int, cache_bytes: int) -> None:
+        self.batch_size, self._cache_bytes = batch_size, cache_bytes
+        features = int(cache_bytes * _FEATURES_SHARE)
+        self._images = ImageInputs(self._model, self._encoder, features)
+        parts = self._model, self._encoder, self._images, batch_size
+        self._passes: Passes = (
+            SharedPasses(*parts, cache_bytes - features) if self.shares_prefixes else PlainPasses(*parts)
+        )
+
+    def _serve(
+        self, serve: Callable[[Sequence[R]], list[T | Failure]], requests: Sequence[R]
+    ) -> list[T | Failure]:
+        self._images.prepare(view for request in requests for view in request.conversation.views)
+        before = self.batch_size, self._cache_bytes
+        with self._inference():
+            replies = self._within_memory(serve, requests)
+        if _TOO_LARGE in replies:  # the batch was not to blame
+            self._start(*before)
+        elif self.batch_size != before[0]:
+            log.warning("Out of GPU memory, so the batch size is now %d.", self.batch_size)
+        return replies
+
+    def _within_memory(
+        self, serve: Callable[[Sequence[R]], list[T | Failure]], requests: Sequence[R]
+    ) -> list[T | Failure]:
+        """Halve the batch and the cache until they fit. A request that does not fit alone fails alone."""
+        while True:
+            with suppress(torch.OutOfMemoryError):
+                return isolating(serve, requests)
+            at_least = self.batch_size == 1 and not self._cache_bytes
+            self._start(max(1, self.batch_size // 2), self._cache_bytes // 2 if self.batch_size > 1 else 0)
+            gc.collect()
+            torch.cuda.empty_cache()
+            if at_least and len(requests) == 1:
+                return [_TOO_LARGE]
+            if at_least:
+                return [reply for request in requests for reply in self._within_memory(serve, [request])]
 
     def _generate(self, requests: Sequence[Generate]) -> list[Completion | Failure]:
         prompts = {request: self._encoder.encode(request.conversation) for request in requests}
@@ -88,54 +149,35 @@ class TransformersBackend:
         }
         for decoding in dict.fromkeys(request.decoding for request in prompts):
             alike = [r for r in prompts if r.decoding == decoding and r not in replies]
-            for batch in self._batches(alike, lambda request: len(prompts[request].ids)):
+            for batch in batches(alike, self.batch_size, lambda request: len(prompts[request].ids)):
                 replies.update(zip(batch, self._sample(batch, [prompts[r] for r in batch]), strict=True))
         return [replies[request] for request in requests]
+
+    def _sample(self, requests: list[Generate], prompts: list[Encoded]) -> list[Completion | Failure]:
+        rules = self._rules
+        sampler = SeededSampler(requests[0].decoding, [r.seed for r in requests], rules.banned_ids)
+        rooms, stops = list(map(rules.room, requests, prompts)), [r.stop for r in requests]
+        sampled = self._passes.sample(
+            prompts, sampler, RowLimits(rooms, rules.stop_ids, stops, self._encoder.decode)
+        )
+        rows = zip(requests, prompts, sampled, sampler.broken.tolist(), strict=True)
+        return [NOT_FINITE if broken else rules.completion(r, p, ids) for r, p, ids, broken in rows]
 
     def _score(self, requests: Sequence[Score]) -> list[Scores | Failure]:
         return score_rows(self._encoder, requests, self._read)
 
-    def _batches(self, items: list[T], length: Callable[[T], int]) -> Iterator[list[T]]:
-        items = sorted(items, key=length)  # to pad little
-        for start in range(0, len(items), self.batch_size):
-            yield items[start : start + self.batch_size]
-
-    def _inputs(self, rows: Sequence[Encoded]) -> dict[str, Any]:
-        tokens = self._encoder.token_inputs(rows, pad="left")
-        images = self._images([view for row in rows for view in row.views])
-        return {key: tensor.to(self._model.device) for key, tensor in tokens.items()} | images
-
-    def _sample(self, requests: list[Generate], prompts: list[Encoded]) -> list[Completion | Failure]:
-        inputs = self._inputs(prompts)
-        start = inputs["input_ids"].shape[1]
-        rooms = list(map(self._rules.room, requests, prompts))
-        seeds, stops = [r.seed for r in requests], [r.stop for r in requests]
-        sampler = SeededSampler(requests[0].decoding, seeds, start, self._rules.banned_ids)
-        output = self._model.generate(
-            **inputs,
-            generation_config=GenerationConfig(
-                max_new_tokens=max(rooms),
-                eos_token_id=sorted(self._rules.stop_ids),
-                pad_token_id=self._encoder.pad_id,
-                use_cache=True,
-                disable_compile=True,
-            ),
-            logits_processor=LogitsProcessorList([sampler]),
-            stopping_criteria=StoppingCriteriaList([RowLimits(start, rooms, stops, self._encoder.decode)]),
-            synced_gpus=False,  # under ZeRO-3 it would wait for the other processes at every token
-        )
-        rows = zip(requests, prompts, output[:, start:].tolist(), sampler.broken.tolist(), strict=True)
-        return [NOT_FINITE if broken else self._rules.completion(r, p, ids) for r, p, ids, broken in rows]
-
     def _read(self, wanted: Wanted) -> Found:
         found: Found = {}
-        for rows in self._batches(list(wanted), lambda row: len(row.ids)):
-            keep = max(len(tail) for row in rows for tail in wanted[row])
-            logits = self._model(**self._inputs(rows), logits_to_keep=keep, use_cache=False).logits
-            for row, logprobs in zip(
-                rows, logits[:, -keep:].float().log_softmax(-1).cpu().numpy(), strict=True
-            ):
-                found[row] = {t: float(logprobs[range(keep - len(t), keep), t].sum()) for t in wanted[row]}
+        for rows, logits in self._passes.logits({row: max(map(len, wanted[row])) for row in wanted}):
+            places = [
+                (index, step, token)
+                for index, row in enumerate(rows)
+                for tail in wanted[row]
+                for step, token in enumerate(tail, -len(tail))
+            ]
+            values = iter(logits.float().log_softmax(-1)[tuple(torch.tensor(places).T)].tolist())
+            for row in rows:
+                found[row] = {tail: sum(next(values) for _ in tail) for tail in wanted[row]}
         return found
 
     @contextmanager
@@ -149,3 +191,10 @@ class TransformersBackend:
                 yield
         finally:
             model.train(training).generation_config = defaults
+
+
+def _spare(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOST_CACHE
+    free, _ = torch.cuda.mem_get_info(device)
+    return (free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2

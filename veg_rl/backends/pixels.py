@@ -1,7 +1,11 @@
 """A model's processor, run on images alone: their tensors, and the text that stands for them."""
 
+import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -17,6 +21,8 @@ from veg_rl.images import Size, UnusableImage, View
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CACHE_BYTES = 512 * 2**20
 _PIXELS_A_CALL = 2**17  # for tiny images the processor's overhead is most of the cost, so they share a call
+_PIXELS_AHEAD = 2**24  # about 400 MB of tensors
+_WORKERS = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "pixels")
 _RESOLUTION = ("size", "max_image_size", "patch_size", "merge_size", "do_image_splitting", "max_patches")
 
 Tensors = Mapping[str, torch.Tensor]
@@ -31,6 +37,7 @@ class Pixels:
         self._processor = processor
         self._expansions: dict[Size, str] = {}
         self._cache: LRUCache[View, Tensors] = LRUCache(_CACHE_BYTES, getsizeof=_bytes)
+        self._ahead: dict[View, Future[list[Tensors]]] = {}
 
     def resolution(self) -> dict[str, str]:
         stored = self._processor.image_processor.to_dict() | self.settings
@@ -42,6 +49,20 @@ class Pixels:
             self.of([view])
         return self._expansions[view.size]
 
+    def prepare(self, views: Iterable[View]) -> None:
+        """Begin on the first of the large ones in other threads. This replaces any earlier order."""
+        earlier, self._ahead, room = self._ahead, {}, _PIXELS_AHEAD
+        for view in views:
+            if room <= 0:
+                break
+            large = max(view.size.area, view.photo.size.area) > _PIXELS_A_CALL
+            if large and view not in self._cache and view not in self._ahead:
+                begun = earlier.pop(view, None)
+                self._ahead[view] = begun or _WORKERS.submit(self._process_alike, [view], self._twin)
+                room -= view.size.area
+        for future in earlier.values():
+            future.cancel()
+
     def of(self, views: Sequence[View]) -> list[Tensors]:
         return through_cache(self._cache, views, self._process)
 
@@ -49,8 +70,8 @@ class Pixels:
         images = self.of(views)
         return {key: _stack([image[key] for image in images]) for key in images[0]}
 
-    def run_processor(self, images: Sequence[Image.Image]) -> Tensors:
-        inputs: Tensors = self._processor(
+    def run_processor(self, images: Sequence[Image.Image], processor: Any = None) -> Tensors:
+        inputs: Tensors = (processor or self._processor)(
             text=[self.placeholder] * len(images),
             images=[[image] for image in images],
             add_special_tokens=False,
@@ -59,26 +80,38 @@ class Pixels:
         )
         return inputs
 
+    @cached_property
+    def _twin(self) -> Any:
+        """For the other threads. A tokenizer keeps each call's options, and ours change from call to call."""
+        twin = copy.deepcopy(self._processor)
+        self.run_processor([Image.new("RGB", (64, 64))], twin)  # sets them once and for all
+        return twin
+
     def _process(self, views: list[View]) -> Iterator[tuple[View, Tensors]]:
+        begun = {view: self._ahead.pop(view) for view in views if view in self._ahead}
+        yield from ((view, future.result()[0]) for view, future in begun.items())
+        views = [view for view in views if view not in begun]
         for size, group in groupby(sorted(views, key=attrgetter("size")), attrgetter("size")):
             alike = list(group)
-            step = max(1, _PIXELS_A_CALL // (size.width * size.height))
+            step = max(1, _PIXELS_A_CALL // size.area)
             for batch in (alike[start : start + step] for start in range(0, len(alike), step)):
-                yield from zip(batch, self._process_alike(batch), strict=True)
+                yield from zip(batch, self._process_alike(batch, self._processor), strict=True)
 
-    def _process_alike(self, views: Sequence[View]) -> list[Tensors]:
+    def _process_alike(self, views: Sequence[View], processor: Any) -> list[Tensors]:
         """Views of one size take equal parts of every tensor, so one call serves them all."""
         images = [view.render() for view in views]
         try:
-            inputs = self.run_processor(images)
+            inputs = self.run_processor(images, processor)
         except ValueError as error:
             raise UnusableImage(
                 f"the processor refuses a view of {views[0].photo.path}: {brief(error)}"
             ) from None
-        self._expansions[views[0].size] = self._processor.tokenizer.decode(
+        self._expansions[views[0].size] = processor.tokenizer.decode(
             inputs["input_ids"][0].tolist(), clean_up_tokenization_spaces=False
         )
         keys = [key for key in inputs if key not in ("input_ids", "attention_mask", *TOKEN_TYPES)]
+        if len(views) == 1:
+            return [{key: inputs[key] for key in keys}]
         parts = {key: inputs[key].chunk(len(views)) for key in keys}
         return [{key: parts[key][index].clone() for key in keys} for index in range(len(views))]
 
