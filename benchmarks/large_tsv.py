@@ -23,8 +23,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
+from photos import picture
 
 from veg_rl.audit import run_audit
 from veg_rl.data import load_samples
@@ -89,16 +88,11 @@ class Server(BaseHTTPRequestHandler):
 
 
 def write(table: Path, size: float, rows_per_image: int) -> str:
-    """Grain on a smooth ground compresses about as a detailed photo does."""
-    rng = np.random.default_rng(0)
-    grain = Image.fromarray(rng.integers(0, 256, (SIDE, SIDE), dtype=np.uint8)).convert("RGB")
     rows = 0
     with table.open("w", encoding="ascii") as file:
         file.write("index\tquestion\tanswer\tcategory\tA\tB\tC\tD\tcycle_category\timage\n")
         while file.tell() < size:
-            ground = Image.fromarray(rng.integers(0, 256, (12, 12, 3), dtype=np.uint8))
-            ground, jpeg = ground.resize(grain.size, Image.Resampling.BILINEAR), io.BytesIO()
-            Image.blend(ground, grain, 0.12).save(jpeg, "JPEG", quality=90)
+            picture((SIDE, SIDE), rows).save(jpeg := io.BytesIO(), "JPEG", quality=90)
             image = base64.b64encode(jpeg.getvalue()).decode()
             for _ in range(rows_per_image):
                 item = f"{rows}\tWhich way?\t{'ABCD'[rows % 4]}\tsingle\tnorth\tsouth\teast\twest\t{rows % 4}"

@@ -18,7 +18,7 @@ from veg_rl.agent.prompts import answer_slot, conversation
 from veg_rl.agent.rollout import calls_at, rollout
 from veg_rl.agent.tasks import run
 from veg_rl.agent.zoom import call_at, overview
-from veg_rl.audit.probe import probe
+from veg_rl.audit.probe import Probe
 from veg_rl.images import Box, Photo, Size, View
 from veg_rl.nouns import Call, Trajectory, Turn
 
@@ -127,7 +127,7 @@ def test_thymes_observation_returns_inside_the_turn_and_a_reading_closes_the_tho
 @pytest.mark.parametrize("dialect", ALL, ids=NAMES)
 def test_counterfactuals_have_the_real_crops_size_and_the_whole_image_has_none(dialect):
     path = calls_at(dialect, QUESTION, [Box(300, 300, 345, 370), QUESTION.photo.box])
-    small, whole = run(Recital(), probe(dialect, QUESTION, path, 3, 0)).counterfactuals
+    small, whole = run(Recital(), Probe(dialect, QUESTION, path).everything(3, 0)).counterfactuals
     (real,) = path.calls[0].views
     assert [replace(swap.views[0], box=real.box) for swap in small] == [real] * 3
     assert {swap.overlap for swap in small} == {0} and whole == ()
@@ -138,7 +138,7 @@ def test_one_images_replacement_keeps_off_the_calls_other_image(seed):
     boxes = Box(0, 0, 250, 250), Box(500, 500, 750, 750)
     call = Call(0, boxes[0], tuple(View(QUESTION.photo, box, Size(28, 28)) for box in boxes))
     (swaps,) = run(
-        Recital(), probe(THYME, QUESTION, Trajectory((Turn(""),), (call,)), 3, seed)
+        Recital(), Probe(THYME, QUESTION, Trajectory((Turn(""),), (call,))).everything(3, seed)
     ).counterfactuals
     assert [swap.overlap for swap in swaps] == [0, 0, 0]
 

@@ -24,7 +24,7 @@ def warnings(caplog):
 
 
 def test_every_term_and_behaviour_is_logged(build):
-    trainer = build()
+    trainer = build(full_probe_every=1)
     trainer.train()
     logs = trainer.state.log_history[0]
     thought = len(trainer.processing_class.tokenizer.tokenize("Let me look 🙂"))
@@ -51,7 +51,7 @@ def test_every_term_and_behaviour_is_logged(build):
 
 def test_a_run_that_earns_nothing_says_so(build, warnings):
     whole_image = call((0, 0, 1000, 1000))
-    trainer = build([[whole_image, WRONG], [call(USELESS), WRONG], [WRONG], [WRONG]])
+    trainer = build([[whole_image, WRONG], [call(USELESS), WRONG], [WRONG], [WRONG]], full_probe_every=1)
     trainer.train()
     logs = trainer.state.log_history[0]
     assert (logs["veg/all_wrong_groups"], logs["veg/scored"]) == (1, 0.5)

@@ -95,7 +95,7 @@ def build(loaded, sample, tmp_path):
     def build(scripts=SCRIPTS, zoom=None, items=None, attach=True, peft_config=None, **settings):
         model, processor = deepcopy(loaded[0]), loaded[1]
         shown = follow(model, processor.tokenizer, scripts)
-        zoom = zoom or Zoom(SMALL)
+        zoom = zoom or Zoom(SMALL, full_probe_every=1)
         trainer = GRPOTrainer(
             model,
             [zoom.outcome_reward, zoom.format_reward, zoom.veg_reward],
@@ -157,9 +157,9 @@ def test_a_search_is_free_only_in_a_group_that_nobody_solved(build, planted, sam
 
 def test_the_veg_reward_is_the_audits_and_reads_what_trl_showed(build, loaded, sample, monkeypatch):
     rule = CreditRule(epsilon=1e-5)
-    zoom = Zoom(SMALL, rule=rule)
+    zoom = Zoom(SMALL, rule=rule, full_probe_every=1)
     diagnoses = []
-    monkeypatch.setattr(zoom, "_report", lambda found, _: diagnoses.extend(found))
+    monkeypatch.setattr(zoom, "_report", lambda found, *_: diagnoses.extend(found))
     trainer = build(SCRIPTS, zoom, seed=7)
     got = scored(trainer)
 
@@ -197,7 +197,7 @@ def test_the_probe_reads_the_adapter_as_it_learns_and_weight_0_changes_nothing(b
 
     def learned(probing):
         zoom, gaps = Zoom(SMALL), []
-        monkeypatch.setattr(zoom, "_report", lambda found, _: gaps.append(found[0].gaps[0]))
+        monkeypatch.setattr(zoom, "_report", lambda found, *_: gaps.append(found[0].gaps[0]))
         if not probing:
             monkeypatch.setattr(zoom, "veg_reward", lambda prompts, **_: [0.0] * len(prompts))
         torch.manual_seed(0)
@@ -239,7 +239,7 @@ def test_only_what_the_tool_did_is_a_step(build, planted):
 
 def test_the_dialects_call_limit_holds_and_the_credit_has_a_floor(build, planted):
     scripts = [[USELESS] * 3, [USELESS * 2 + USEFUL, RIGHT], [CONVINCING + USELESS * 9, RIGHT], [RIGHT]]
-    got = scored(build(scripts, Zoom(SMALL.with_settings(max_calls=2))))
+    got = scored(build(scripts, Zoom(SMALL.with_settings(max_calls=2), full_probe_every=1)))
     assert got.paths[0].ending is Ending.CALL_LIMIT
     assert got.veg == approx([-0.1, -0.15, -0.8, 0])
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from pytest import approx
 from scripted import call, small_dialect
@@ -323,6 +324,38 @@ def test_a_reward_that_needs_no_reading_takes_none(build, monkeypatch, settings)
     assert trainer.state.log_history[0]["veg/probe_share"] == 0
 
 
+def test_only_counterfactuals_that_can_change_the_credit_are_read(build):
+    scripts = [[RIGHT], [call(USEFUL), call(USEFUL), call(CONVINCING), call(USEFUL), RIGHT], *SCRIPTS[2:]]
+    lean, full = build(scripts), build(scripts, full_probe_every=1)
+    batch = rolled_out(lean)
+    read = [[len(swaps) for swaps in e.diagnosis.evidence.counterfactuals] for e in batch["episodes"]]
+    assert read == [[], [3, 0, 3, 0], [3, 0], [0]]  # not after no rise, saturation, or a wrong answer
+    assert torch.equal(batch["advantages"], rolled_out(full)["advantages"])
+    # The logs know only of the rollout that was probed in full, which here made no call.
+    assert lean._metrics["train"]["veg/no_call"] == [1] and "veg/mean_veg" not in lean._metrics["train"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "idefics3"])
+def test_a_branch_on_its_episodes_row_gives_the_update_of_a_row_of_its_own(build, family):
+    zoom = call if family == "qwen3_vl" else lambda box: f"<zoom>{list(box)}</zoom>"
+    right, wrong = (RIGHT, WRONG) if family == "qwen3_vl" else (" Answer: A", " Answer: B")
+    scripts = [
+        [zoom(CONVINCING), f"So. {zoom(USELESS)}", zoom(USEFUL), right],
+        [wrong],
+        [zoom(USEFUL), zoom(CONVINCING), zoom(USELESS), wrong],
+        [zoom(MISLEADING), f"Then. {wrong}"],
+    ]
+    dialect = small_dialect(tiny.DIALECTS[family])
+    dialect = dialect.model_copy(update={"call": dialect.call.model_copy(update={"min_side": 32})})
+    updates, rows = [], []
+    for cache_gib in (None, 0):
+        trainer = build(scripts, family, dialect, cache_gib=cache_gib, stop_weight=20, look_factor=1)
+        layer = trainer.model.get_decoder().norm
+        layer.register_forward_hook(lambda _, __, out: rows.append(len(out)) if out.requires_grad else None)
+        updates.append(update(trainer))
+    assert rows == [4, 7] and same(*updates)
+
+
 def test_a_useless_crop_ranks_below_the_other_right_rollouts_and_the_wrong_one_is_last(build):
     trainer = build([[call(USEFUL), RIGHT], [RIGHT], [call(USELESS), RIGHT], [call(USEFUL), WRONG]])
     needed, direct, useless, wrong = (turns[0] for turns in by_turn(trainer, rolled_out(trainer)))
@@ -385,7 +418,7 @@ def test_batched_veg_is_one_at_a_time_veg_with_0_1_3_and_2_crops(build, monkeypa
     scripts = [[*map(call, boxes[:count]), WRONG if count == 1 else RIGHT] for count in (0, 1, 3, 2)]
 
     def vegs(size):
-        trainer = build(scripts, rollout_batch_size=size)
+        trainer = build(scripts, rollout_batch_size=size, full_probe_every=1)
         monkeypatch.setattr(TransformersBackend, "score", real)
         return [step.veg for e in rolled_out(trainer)["episodes"] for step in e.diagnosis.steps]
 
@@ -492,3 +525,13 @@ def test_settings_that_let_a_wrong_rollout_win_are_warned_of(caplog, tmp_path, s
 def test_settings_that_would_be_ignored_or_make_no_sense_are_refused(tmp_path, settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         VegConfig(str(tmp_path), **ONE_PLAIN_STEP | settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_the_gpu_makes_the_cpus_update(build, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    on_cpu = update(build())
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert same(update(build(use_cpu=False)).cpu(), on_cpu)
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -10,7 +10,7 @@ from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import run
 from veg_rl.audit import Thresholds
 from veg_rl.audit.corruptions import elsewhere
-from veg_rl.audit.probe import Counterfactual, Evidence, probe
+from veg_rl.audit.probe import Counterfactual, Evidence, Probe
 from veg_rl.audit.readout import Readout
 from veg_rl.audit.veg import Diagnosis, Step
 from veg_rl.images import Box, Size
@@ -118,7 +118,7 @@ def test_branches_differ_in_the_last_observation_alone_and_hold_nothing_later():
     )
     trajectory = run(model, rollout(dialect, QUESTION, 0))
     model.requests.clear()
-    evidence = run(model, probe(dialect, QUESTION, trajectory, 3, seed=0))
+    evidence = run(model, Probe(dialect, QUESTION, trajectory).everything(3, seed=0))
 
     assert [len(swaps) for swaps in evidence.counterfactuals] == [3, 3, 0]
     real, swapped = [r.conversation for r in model.requests[:4]], [r.conversation for r in model.requests[4:]]

@@ -1,5 +1,7 @@
 """The two ways to fail. What a model does wrong is a result, and never one of these."""
 
+import math
+
 
 class InputError(ValueError):
     """Something the user gave is unusable. The message names it and the cause."""
@@ -19,3 +21,9 @@ def check_counts(**counts: int | None) -> None:
     for name, value in counts.items():
         if value is not None and (type(value) is not int or value < 1):
             raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}")
+
+
+def check_gib(**sizes: float | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and not 0 <= size < math.inf:
+            raise InputError(f"`{name}` must be 0 or more GiB, not {size}")

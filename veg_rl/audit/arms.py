@@ -8,7 +8,7 @@ from veg_rl.agent.rollout import always, calls_at, rollout
 from veg_rl.agent.tasks import Task, together
 from veg_rl.audit.corruptions import corrupting
 from veg_rl.audit.guesses import guess
-from veg_rl.audit.probe import Evidence, probe
+from veg_rl.audit.probe import Evidence, Probe
 from veg_rl.audit.settings import AuditSettings, Corruption, Thresholds
 from veg_rl.audit.veg import Diagnosis
 from veg_rl.errors import BackendError
@@ -64,13 +64,14 @@ def gather_evidence(
     settings: AuditSettings,
     *,
     exact: bool,
-    guesses: bool = True,
 ) -> Task[Evidence]:
     """Without `exact` scores only letters can be read, so a free-text item's readings are missing."""
     seed = seed_for(settings.seed, sample.id, "counterfactual")
     text = sample.answer if sample.free_text and exact else None
-    evidence = yield from probe(dialect, sample.question, path, settings.counterfactuals, seed, text)
-    if text is None or not guesses:
+    evidence = yield from Probe(dialect, sample.question, path, text).everything(
+        settings.counterfactuals, seed
+    )
+    if text is None:
         return evidence
     # Those readings are made of the gold text, so a gate can learn nothing from them.
     contexts = (conversation(dialect, sample.question, path.until(at)) for at in range(path.seen + 1))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import REMEMBERED, load_dialect, published_dialect
 from veg_rl.backends.remote import connect
-from veg_rl.errors import InputError, check_counts
+from veg_rl.errors import InputError, check_counts, check_gib
 from veg_rl.protocol import Backend, Score
 
 if TYPE_CHECKING:  # torch takes seconds to import, and neither bad input nor a server should wait for it
@@ -24,7 +24,7 @@ _CONCURRENCY, _BATCH_SIZE = 32, 8
 _OPTIONS = {
     "a backend of your own": {"batch_size"},
     "a server": {"base_url", "concurrency"},
-    "transformers": {"engine", "device", "dtype", "batch_size"},
+    "transformers": {"engine", "device", "dtype", "batch_size", "cache_gib"},
     "vllm": {"engine", "dtype", "tensor_parallel_size", "engine_args"},
 }
 
@@ -41,6 +41,7 @@ class Model:
     device: str | None = None
     dtype: str | None = None
     batch_size: int | None = None
+    cache_gib: float | None = None
     tensor_parallel_size: int | None = None
     engine_args: Mapping[str, Any] | None = None
 
@@ -63,6 +64,7 @@ class Model:
             batch_size=self.batch_size,
             tensor_parallel_size=self.tensor_parallel_size,
         )
+        check_gib(cache_gib=self.cache_gib)
         self._backend: Any = None
         self._image_settings: Mapping[str, Any] = {}
 
@@ -164,7 +166,12 @@ class Model:
         from veg_rl.backends.local import TransformersBackend
 
         return TransformersBackend.load(
-            self._checkpoint, encoder, device=self.device, dtype=self.dtype, batch_size=self.batch_size
+            self._checkpoint,
+            encoder,
+            device=self.device,
+            dtype=self.dtype,
+            batch_size=self.batch_size,
+            cache_gib=self.cache_gib,
         )
 
 

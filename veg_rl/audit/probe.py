@@ -1,11 +1,11 @@
 """The step-level intervention: read the model's answer at each checkpoint, with real and swapped crops."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import answer_slot, as_answers, conversation
-from veg_rl.agent.tasks import Task, ask
+from veg_rl.agent.tasks import Task, ask, together
 from veg_rl.audit.corruptions import MAX_OVERLAP, corrupt
 from veg_rl.audit.guesses import Guess
 from veg_rl.images import View
@@ -60,32 +60,47 @@ def _reading(scores: Scores) -> Reading | None:
     return Reading(scores.logprobs, scores.bounded) if scores.logprobs else None
 
 
-def probe(
-    dialect: Dialect,
-    question: Question,
-    trajectory: Trajectory,
-    count: int,
-    seed: int,
-    text: str | None = None,
-) -> Task[Evidence]:
-    """Read every checkpoint, and each again with `count` other crops in place of its last observation.
+@dataclass(frozen=True)
+class Probe:
+    """The options' letters are scored, or else the `text` of a free-text answer."""
 
-    The options' letters are scored, or else the `text` of a free-text answer.
-    """
-    checkpoints = [trajectory.until(index) for index in range(trajectory.seen + 1)]
-    swaps = [_swaps(at.calls[-1], count, seed_for(seed, len(at.calls))) for at in checkpoints[1:]]
-    branches = [
-        replace(at, calls=(*at.calls[:-1], replace(at.calls[-1], views=views)))
-        for at, drawn in zip(checkpoints[1:], swaps, strict=True)
-        for views, _ in drawn
-    ]
-    slots = [answer_slot(dialect, conversation(dialect, question, at)) for at in checkpoints + branches]
-    answers = as_answers(dialect, *(question.letters if text is None else [text]))
-    readings = iter((yield from read(answers, slots)))
-    return Evidence(
-        tuple(next(readings) for _ in checkpoints),
-        tuple(tuple(Counterfactual(*swap, next(readings)) for swap in drawn) for drawn in swaps),
-    )
+    dialect: Dialect
+    question: Question
+    trajectory: Trajectory
+    text: str | None = None
+
+    def everything(self, count: int, seed: int) -> Task[Evidence]:
+        """Both halves, asked for at once."""
+        real, swapped = yield from together([self.checkpoints(), self.counterfactuals(count, seed)])
+        return replace(swapped, readings=real.readings)
+
+    def checkpoints(self) -> Task[Evidence]:
+        """Read every checkpoint. No call has counterfactuals yet."""
+        seen = self.trajectory.seen
+        readings = yield from self._read([self.trajectory.until(index) for index in range(seen + 1)])
+        return Evidence(tuple(readings), ((),) * seen)
+
+    def counterfactuals(self, count: int, seed: int, only: Collection[int] | None = None) -> Task[Evidence]:
+        """Read each call's checkpoint, or those of `only` these, with `count` other crops in place of its own."""
+        checkpoints = [self.trajectory.until(index + 1) for index in range(self.trajectory.seen)]
+        swaps = [
+            _swaps(at.calls[-1], count, seed_for(seed, index + 1)) if only is None or index in only else []
+            for index, at in enumerate(checkpoints)
+        ]
+        branches = [
+            replace(at, calls=(*at.calls[:-1], replace(at.calls[-1], views=views)))
+            for at, drawn in zip(checkpoints, swaps, strict=True)
+            for views, _ in drawn
+        ]
+        readings = iter((yield from self._read(branches)) if branches else ())
+        return Evidence(
+            (), tuple(tuple(Counterfactual(*s, next(readings)) for s in drawn) for drawn in swaps)
+        )
+
+    def _read(self, paths: Sequence[Trajectory]) -> Task[list[Reading | None]]:
+        dialect, question = self.dialect, self.question
+        answers = as_answers(dialect, *(question.letters if self.text is None else [self.text]))
+        return read(answers, [answer_slot(dialect, conversation(dialect, question, at)) for at in paths])
 
 
 def _swaps(call: Call, count: int, seed: int) -> list[tuple[tuple[View, ...], float | None]]:

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from veg_rl.backends.checkpoint import Checkpoint, loading_alone
 from veg_rl.backends.encoding import Encoded, Encoder
 from veg_rl.backends.isolation import isolating
+from veg_rl.backends.layout import Layout
 from veg_rl.backends.passes import Passes, PlainPasses, batches
 from veg_rl.backends.proof import can_share
 from veg_rl.backends.sampling import RowLimits, SeededSampler
@@ -54,7 +55,8 @@ class TransformersBackend:
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
         self._rules = TurnRules(encoder, config, self._model.generation_config.eos_token_id, context)
         with self._inference():
-            self.shares_prefixes = cache_gib != 0 and can_share(self._model, encoder)
+            shares = cache_gib != 0 and can_share(self._model, encoder)
+        self.layout = Layout(self._model, encoder) if shares else None  # only if it is proven on this model
         self._start(batch_size, _spare(self._model.device) if cache_gib is None else int(cache_gib * 2**30))
 
     @classmethod
@@ -108,7 +110,7 @@ class TransformersBackend:
         self._images = ImageInputs(self._model, self._encoder, features)
         parts = self._model, self._encoder, self._images, batch_size
         self._passes: Passes = (
-            SharedPasses(*parts, cache_bytes - features) if self.shares_prefixes else PlainPasses(*parts)
+            SharedPasses(*parts, cache_bytes - features) if self.layout else PlainPasses(*parts)
         )
 
     def _serve(

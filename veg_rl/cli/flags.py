@@ -34,6 +34,10 @@ MODEL: Flags = {
     "dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "default: the model's; CPU: float32"},
     "device": {"help": "transformers: cpu, cuda, cuda:1 ... (default: the GPU, if there is one)"},
     "batch_size": {"type": int, "help": "transformers: conversations a pass (default 8; CPU: 4)"},
+    "cache_gib": {
+        "type": float,
+        "help": "transformers: cap on kept work (default: half the free GPU; CPU: 2)",
+    },
     "tensor_parallel_size": {"type": int, "help": "vllm: GPUs to spread the model over"},
     "engine_args": {"type": _json_object, "metavar": "JSON", "help": "vllm: further engine arguments"},
 }

@@ -96,6 +96,8 @@ class Pairing:
             except BackendError as error:
                 return sample.id, error
 
+        if hasattr(self.backend, "forget"):  # or the second arm would find its work done by the first
+            self.backend.forget()
         model, start = self.agent.model, time.perf_counter()
         driver = drive_freely if model.served else drive
         results = dict(driver(self.backend, map(named, samples), model.width, self.services))

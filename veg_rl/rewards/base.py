@@ -14,11 +14,12 @@ from trl.models import unwrap_model_for_generation
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import remember_dialect
 from veg_rl.audit.encoders import make_encoder
-from veg_rl.backends.encoding import Encoded
+from veg_rl.backends.layout import Layout
 from veg_rl.backends.local import TransformersBackend
 from veg_rl.errors import InputError
 from veg_rl.rewards.episodes import Episode
 from veg_rl.rewards.resuming import ResumableTrainer
+from veg_rl.rewards.rows import Rows
 from veg_rl.rewards.sharding import check_engine, engine_of, gather_head, reshard, unsharded
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class EpisodeTrainer(ResumableTrainer):
         # TRL's methods pass tensors only. The episodes behind those tensors are kept here meanwhile.
         self._in_hand: list[Episode] = []
         self._branch_loss: torch.Tensor | None = None
+        self._layout: Layout | None = None
 
     def _warn_of_rounding(self) -> None:
         keeps_float32 = self.accelerator.mixed_precision != "no" and engine_of(self.args)
@@ -73,7 +75,16 @@ class EpisodeTrainer(ResumableTrainer):
             self.accelerator.autocast(),
         ):
             # A new backend each time, so that no cached feature outlives the weights that made it.
-            yield TransformersBackend(model, self._encoder, self.args.rollout_batch_size)
+            backend = TransformersBackend(
+                model, self._encoder, self.args.rollout_batch_size, cache_gib=self.args.cache_gib
+            )
+            # A branch can then share its episode's row, if the attention takes a mask.
+            takes_masks = model.config.get_text_config()._attn_implementation == "sdpa"
+            self._layout = backend.layout if takes_masks else None
+            try:
+                yield backend
+            finally:
+                backend.forget()  # the backward pass needs the memory
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         self._in_hand = inputs["episodes"]
@@ -114,18 +125,18 @@ class EpisodeTrainer(ResumableTrainer):
         for start in range(0, len(input_ids), size):
             episodes = self._in_hand[start : start + size]
             # The branches ride in the pass that has a gradient: DDP allows one forward for each backward.
-            branches = [e.branch for e in episodes if e.branch] if torch.is_grad_enabled() else []
-            rows = [(e.row, e.row.sampled) for e in episodes] + [(b.row, (b.targets,)) for b in branches]
-            output = self._forward(model, rows, compute_aux_loss)
+            rows = Rows.of(episodes, self._encoder, self._layout, branches=torch.is_grad_enabled())
+            output = self._forward(model, rows.inputs, compute_aux_loss)
             for index, episode in enumerate(episodes):
                 predictions = slice(episode.completion.start - 1, episode.completion.stop - 1)
                 logps.append(output.log_probs[index, predictions])
                 if compute_entropy:
                     entropies.append(output.entropy[index, predictions])
             aux_losses.append(output.aux_loss)
-            if branches:
-                branch_logps = output.log_probs[len(episodes) :].sum(-1)  # 0 wherever there is no label
-                self._branch_loss = -branch_logps @ branch_logps.new_tensor([b.weight for b in branches])
+            if rows.branches:
+                branch_logps = torch.stack([output.log_probs[row, at].sum() for _, row, at in rows.branches])
+                weights = branch_logps.new_tensor([branch.weight for branch, _, _ in rows.branches])
+                self._branch_loss = -branch_logps @ weights
                 # Not gathered: another process may have no branch.
                 self._metrics["train"]["veg/branch_loss"].append(-branch_logps.mean().item())
         return (
@@ -134,16 +145,8 @@ class EpisodeTrainer(ResumableTrainer):
             torch.stack(aux_losses).mean() if compute_aux_loss else None,
         )
 
-    def _forward(self, model: Any, rows: Sequence[tuple[Encoded, Sequence[range]]], aux_loss: bool) -> Any:
-        """Scores the tokens in each row's spans. The model raises if pixels and tokens disagree."""
-        inputs = self._encoder.token_inputs([row for row, _ in rows], pad="right")
-        inputs |= self._encoder.pixel_inputs([view for row, _ in rows for view in row.views])
-        inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
-        for index, (_, spans) in enumerate(rows):
-            for span in spans:
-                inputs["labels"][index, span.start : span.stop] = inputs["input_ids"][
-                    index, span.start : span.stop
-                ]
+    def _forward(self, model: Any, inputs: dict[str, torch.Tensor], aux_loss: bool) -> Any:
+        """Scores the labelled tokens. The model raises if pixels and tokens disagree."""
         inputs = {key: tensor.to(self.accelerator.device) for key, tensor in inputs.items()}
         gather_head(model)
         with self.accelerator.autocast():

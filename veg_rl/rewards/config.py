@@ -10,7 +10,7 @@ from trl import GRPOConfig
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.settings import Thresholds
-from veg_rl.errors import InputError
+from veg_rl.errors import InputError, check_gib
 from veg_rl.files import validating
 from veg_rl.rewards.credit import CreditRule, smallest_outcome_gap
 from veg_rl.rewards.vllm_start import check_vllm_settings
@@ -63,6 +63,10 @@ class VegConfig(GRPOConfig):
     allow_code: bool = setting(False, "Let the model's Python run, in a sandbox.")
     audit_steps: int = setting(0, "Audit the held-out items every so many steps. 0 is never.")
     rollout_batch_size: int = setting(16, "Conversations in one forward pass of a rollout or the probe.")
+    cache_gib: float | None = setting(
+        None, "Cap on what rollouts and the probe keep. Default: half of what is free."
+    )
+    full_probe_every: int = setting(8, "One rollout in so many gets every counterfactual, for the logs.")
     max_completion_length: int | None = setting(
         None, "Tokens after the first prompt, observations included. Default: the dialect's."
     )
@@ -97,9 +101,10 @@ class VegConfig(GRPOConfig):
         for name in (*weights, "saturated_penalty", "idle_penalty", "credit_cap", "audit_steps"):
             if not getattr(self, name) >= 0:
                 raise InputError(f"`{name}` must be 0 or more, not {getattr(self, name)}")
+        check_gib(cache_gib=self.cache_gib)
         if not self.credit_floor <= 0:
             raise InputError(f"`credit_floor` must be 0 or less, not {self.credit_floor}")
-        for name in ("counterfactuals", "rollout_batch_size", "temperature"):
+        for name in ("counterfactuals", "rollout_batch_size", "full_probe_every", "temperature"):
             if not getattr(self, name) > 0:
                 raise InputError(f"`{name}` must be above 0, not {getattr(self, name)}")
         with validating("bad setting"):

@@ -7,6 +7,7 @@ from veg_rl.backends.encoding import Encoded
 from veg_rl.nouns import Sample, Trajectory
 from veg_rl.rewards.config import VegConfig
 from veg_rl.rewards.credit import step_credit
+from veg_rl.rewards.probing import known_gaps
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Episode:
     diagnosis: Diagnosis | None = None
     saturated: tuple[bool, ...] = ()  # at each checkpoint where it called, or tried to
     branch: Branch | None = None
+    probed_in_full: bool = (
+        False  # if not, its VEGs are those that its credit needs, and its group means nothing
+    )
 
     @property
     def completion(self) -> range:
@@ -53,10 +57,8 @@ class Episode:
         vegs = [step.veg for step in self.diagnosis.steps[: len(calls)]]  # all missing under `no_veg`
         if config.credit == "raw_veg":
             return [veg or 0.0 for veg in vegs]
-        gaps = [gap for gap in self.diagnosis.gaps if gap is not None]
-        assert len(gaps) == len(self.diagnosis.gaps), "a model in this process scores every answer"
         return step_credit(
-            gaps,
+            known_gaps(self.diagnosis),
             vegs,
             [call.malformed for call in calls],
             correct=self.correct,

@@ -39,7 +39,7 @@ def of_batch(
         yield from _behaviour(player.dialect, player.encoder.tokenizer, episode)
         if episode.correct is None:
             continue
-        if config.needs_veg:
+        if episode.probed_in_full:
             assert episode.diagnosis is not None
             yield from of_diagnosis(episode.diagnosis)
         if config.step_weight:

@@ -6,7 +6,6 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import answer_slot, conversation
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import Task
-from veg_rl.audit.probe import probe
 from veg_rl.audit.veg import Diagnosis
 from veg_rl.backends.encoding import Encoded, Encoder
 from veg_rl.nouns import Ending, Sample, Trajectory
@@ -14,6 +13,7 @@ from veg_rl.rewards.branching import Brancher
 from veg_rl.rewards.config import VegConfig
 from veg_rl.rewards.episodes import Episode
 from veg_rl.rewards.grading import Grader
+from veg_rl.rewards.probing import could_earn, real_readings, with_veg
 from veg_rl.rewards.saturation import sure_at
 from veg_rl.seeds import seed_for
 
@@ -25,7 +25,8 @@ class Player:
     config: VegConfig
     grader: Grader
 
-    def play(self, sample: Sample, seed: int) -> Task[Episode]:
+    def play(self, sample: Sample, seed: int, in_full: bool) -> Task[Episode]:
+        """Unless it is probed `in_full`, a call has a VEG only if its credit depends on that."""
         config = self.config
         trajectory = yield from rollout(self.dialect, sample.question, seed_for(seed, "rollout"))
         correct = yield from self.grader.grade(sample, trajectory)
@@ -33,15 +34,18 @@ class Player:
         if correct is None or not (config.needs_veg or config.needs_saturation):
             return episode
 
-        count = config.counterfactuals if config.needs_veg else 0
-        text = sample.answer if sample.free_text else None
-        draws = seed_for(seed, "counterfactual")
-        evidence = yield from probe(self.dialect, sample.question, trajectory, count, draws, text)
-        diagnosis = Diagnosis(sample, trajectory, evidence, config.thresholds())
-        saturated = (yield from self._saturated(diagnosis)) if config.needs_saturation else []
-        if None in saturated:
+        diagnosis = yield from real_readings(self.dialect, sample, trajectory, config.thresholds())
+        found = (yield from self._saturated(diagnosis)) if config.needs_saturation else []
+        if None in found:
             return replace(episode, correct=None)
-        episode = replace(episode, diagnosis=diagnosis, saturated=tuple(map(bool, saturated)))
+        saturated = tuple(map(bool, found))
+        if config.needs_veg:
+            in_full |= config.credit == "raw_veg"
+            only = None if in_full else could_earn(diagnosis, saturated) if correct else ()
+            draws = seed_for(seed, "counterfactual")
+            diagnosis = yield from with_veg(self.dialect, diagnosis, config.counterfactuals, draws, only)
+        in_full &= config.needs_veg
+        episode = replace(episode, diagnosis=diagnosis, saturated=saturated, probed_in_full=in_full)
         if not config.stop_weight:
             return episode
         brancher = Brancher(self.dialect, self.encoder, config, self.grader)

@@ -114,6 +114,7 @@ class _Run:
             judge_url=training.judge_url,
             judge_model=training.judge_model,
             batch_size=training.rollout_batch_size,
+            cache_gib=training.cache_gib,
             device=str(training.device),
             dtype=self._dtype,
         )

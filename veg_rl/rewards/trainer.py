@@ -33,6 +33,7 @@ from veg_rl.rewards.grading import Grader
 from veg_rl.rewards.monitor import Monitor, warn_of_leaks
 from veg_rl.rewards.outcomes import RewardFunc, reward_arguments
 from veg_rl.rewards.playing import Player
+from veg_rl.rewards.probing import in_full
 from veg_rl.rewards.saturation import Forced
 from veg_rl.rewards.terms import Terms
 from veg_rl.rewards.vllm_start import starting_vllm
@@ -128,11 +129,11 @@ class VegTrainer(EpisodeTrainer):
             path.unlink()
         first = self.accelerator.process_index * len(samples)
         seeds = (seed_for(self.args.seed, s.id, self._micro_step, first + i) for i, s in enumerate(samples))
+        full = in_full(len(samples), self.args.full_probe_every, self.state.global_step)
+        tasks = map(self._player.play, samples, seeds, full)
         with self._generation.backend() as backend:
             probing: Services = {Score: self._timed(backend.score), Forced: self._timed(backend.generate)}
-            return run(
-                backend, together(map(self._player.play, samples, seeds)), {**self._services, **probing}
-            )
+            return run(backend, together(tasks), {**self._services, **probing})
 
     def _hand_over(self, prompts: list[str], trainer: "VegTrainer") -> dict[str, Any]:
         """TRL's `rollout_func`. The rollouts are already made."""

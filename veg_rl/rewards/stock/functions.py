@@ -12,18 +12,19 @@ from veg_rl.agent.answers import states_answer
 from veg_rl.agent.calls import find_calls
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import load_dialect
-from veg_rl.agent.tasks import run, together
-from veg_rl.audit.arms import gather_evidence
+from veg_rl.agent.tasks import Task, run, together
 from veg_rl.audit.settings import AuditSettings
 from veg_rl.audit.veg import Diagnosis
 from veg_rl.backends.local import TransformersBackend
-from veg_rl.errors import InputError, check_counts
+from veg_rl.errors import InputError, check_counts, check_gib
 from veg_rl.nouns import Ending, Sample, Trajectory
 from veg_rl.rewards.credit import CreditRule, step_credit
 from veg_rl.rewards.figures import of_diagnosis
 from veg_rl.rewards.monitor import Monitor
+from veg_rl.rewards.probing import could_earn, in_full, known_gaps, real_readings, with_veg
 from veg_rl.rewards.stock.environment import dataset_for, environment_for
 from veg_rl.rewards.stock.rollouts import Rollouts
+from veg_rl.seeds import seed_for
 
 LogMetric = Callable[[str, float], None]
 
@@ -41,15 +42,18 @@ class Zoom:
         rule: CreditRule | None = None,
         counterfactuals: int = 3,
         batch_size: int = 8,
+        cache_gib: float | None = None,
+        full_probe_every: int = 8,
     ) -> None:
-        check_counts(batch_size=batch_size)
+        check_counts(batch_size=batch_size, full_probe_every=full_probe_every)
+        check_gib(cache_gib=cache_gib)
         self.environment = environment_for(load_dialect(dialect))
         self.dialect = self.environment.dialect
         self._rule = rule or CreditRule()
         self._settings = AuditSettings.taken_from(
             {"tau_sat": self._rule.tau_sat, "epsilon": self._rule.epsilon, "counterfactuals": counterfactuals}
         )
-        self._batch_size = batch_size
+        self._batch_size, self._cache_gib, self._full_every = batch_size, cache_gib, full_probe_every
         self._trainer: Any = None
 
     def dataset(self, samples: Sequence[Sample]) -> Dataset:
@@ -96,9 +100,10 @@ class Zoom:
 
     def veg_reward(self, log_metric: LogMetric, **batch: Any) -> list[float]:
         """The sum of the rollout's step credit, and at least the rule's floor."""
-        diagnoses = self._diagnose(self._played(batch))
-        self._report(diagnoses, log_metric)
-        trainer = self._trainer
+        played, trainer = self._played(batch), self._trainer
+        full = in_full(len(played), self._full_every, trainer.state.global_step)
+        diagnoses = self._run([self._diagnose(*pair, each) for pair, each in zip(played, full, strict=True)])
+        self._report(diagnoses, full, log_metric)
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         outcomes = gather_object([diagnosis.correct for diagnosis in diagnoses])  # a group may span processes
         rewards = []
@@ -113,26 +118,27 @@ class Zoom:
         columns = (batch[key] for key in ("environments", "prompts", "completions", "completion_ids"))
         return [(row[0].sample, self._rollouts.of(*row)) for row in zip(*columns, strict=True)]
 
-    def _diagnose(self, played: Sequence[tuple[Sample, Trajectory]]) -> list[Diagnosis]:
-        trainer = self._trainer
-        settings = self._settings.model_copy(update={"seed": trainer.args.seed + trainer.state.global_step})
-        tasks = (
-            gather_evidence(self.dialect, sample, path, settings, exact=True, guesses=False)
-            for sample, path in played
-        )
-        # A new backend each time, so that no cached feature outlives the weights that made it.
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        with trainer.accelerator.autocast():
-            found = run(TransformersBackend(model, self._rollouts.encoder, self._batch_size), together(tasks))
-        return [Diagnosis(*pair, each, settings.thresholds) for pair, each in zip(played, found, strict=True)]
+    def _diagnose(self, sample: Sample, path: Trajectory, probed_in_full: bool) -> Task[Diagnosis]:
+        trainer, settings = self._trainer, self._settings
+        diagnosis = yield from real_readings(self.dialect, sample, path, settings.thresholds)
+        only = None if probed_in_full else could_earn(diagnosis) if diagnosis.correct else ()
+        seed = seed_for(trainer.args.seed + trainer.state.global_step, sample.id, "counterfactual")
+        return (yield from with_veg(self.dialect, diagnosis, settings.counterfactuals, seed, only))
+
+    def _run(self, tasks: Sequence[Task[Diagnosis]]) -> list[Diagnosis]:
+        accelerator = self._trainer.accelerator
+        model = accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        with accelerator.autocast():
+            # A new backend each time, so that nothing kept outlives the weights that made it.
+            encoder = self._rollouts.encoder
+            backend = TransformersBackend(model, encoder, self._batch_size, cache_gib=self._cache_gib)
+            return run(backend, together(tasks))
 
     def _credit(self, diagnosis: Diagnosis, *, group_solved: bool) -> float:
         seen = diagnosis.trajectory.seen
         tau_sat, epsilon = diagnosis.thresholds.of(free_text=diagnosis.sample.free_text)
-        gaps = [gap for gap in diagnosis.gaps if gap is not None]
-        assert len(gaps) == seen + 1, "a model in this process scores every answer"
         credits = step_credit(
-            gaps,
+            known_gaps(diagnosis),
             [step.veg for step in diagnosis.steps[:seen]],
             [call.malformed for call in diagnosis.trajectory.calls[:seen]],
             correct=diagnosis.correct,
@@ -141,12 +147,12 @@ class Zoom:
         )
         return max(float(sum(credits)), self._rule.credit_floor)
 
-    def _report(self, diagnoses: Sequence[Diagnosis], log_metric: LogMetric) -> None:
-        for diagnosis in diagnoses:
+    def _report(self, diagnoses: Sequence[Diagnosis], full: Sequence[bool], log_metric: LogMetric) -> None:
+        for diagnosis, probed_in_full in zip(diagnoses, full, strict=True):
             calls = diagnosis.trajectory.calls
             log_metric("veg/calls", len(calls))
             log_metric("veg/dropped_calls", sum(call.dropped for call in calls))
-            for name, value in of_diagnosis(diagnosis):
+            for name, value in of_diagnosis(diagnosis) if probed_in_full else ():
                 log_metric(f"veg/{name}", value)
         self._monitor.see_readings(self._trainer.state.global_step, diagnoses, last=False)
 
