@@ -99,19 +99,21 @@ def measure(name: str, items: int, repeats: int, batch_size: int) -> dict[str, A
     shape = make_shape(name)
     model, encoder = shape.model, make_encoder(shape.processor, shape.dialect)
     backend = TransformersBackend(model, encoder, batch_size)
-    runs, off = [], 0.0
+    fast, least, slow, off = [], [], [], 0.0
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(repeats + (DEVICE == "cuda")):  # a GPU's first run loads its kernels
+        for run in range(1 + 2 * repeats):  # the first loads kernels; the plain probe is timed in every other
             backend.forget()
             seconds, found = timed(ours, shape, backend, shape.samples(folder, items), CALLS)
             rows = [encoder.branch(request.conversation, request.continuations)[0] for request in found]
             tokens = distinct_tokens(rows, encoder, model.config.image_token_id)
-            least = floor(model, encoder, rows, tokens, batch_size)
-            slow, differs = plain(model, encoder, found, batch_size)
-            runs, off = [*runs, (seconds, slow, least)][-repeats:], max(off, differs)
-    fast, slow, least = np.array(runs).T.tolist()
+            fast.append(seconds)
+            least.append(floor(model, encoder, rows, tokens, batch_size))
+            if run % 2:
+                seconds, differs = plain(model, encoder, found, batch_size)
+                slow, off = [*slow, seconds], max(off, differs)
+    del fast[0], least[0]
     return {
-        **spread("speedup", np.divide(slow, fast).tolist()),
+        **spread("speedup", np.divide(slow, fast[::2]).tolist()),
         **spread("over_floor", np.divide(fast, least).tolist()),
         **spread("ours_seconds", fast),
         **spread("plain_seconds", slow),

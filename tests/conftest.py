@@ -11,6 +11,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def plots(request):
+    """Drawing takes a second for each of hundreds of audits, so only a module that sets PLOTS gets any."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "PLOTS", False):
+            patch.setattr("veg_rl.audit.pages.charts.Chart.svg", lambda _: "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a small model with random weights, of the family asked for."""

@@ -422,6 +422,8 @@ def serving(model, kind="vllm", **settings):
             except HttpError as error:
                 status, headers = error.status, error.headers
                 reply = {"error": {"message": error.message, "param": error.param, "code": status}}
+            except ConnectionError:  # the model's way to hang up
+                raise
             except Exception as error:
                 crashes.append(error)
                 status, reply = 400, {"error": {"message": f"the scripted server crashed: {error!r}"}}

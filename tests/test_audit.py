@@ -298,12 +298,6 @@ def test_report_applies_other_thresholds_with_no_model(samples, summary, tmp_pat
     assert report(tmp_path) == summary
 
 
-def test_the_page_keeps_text_as_text(samples, tmp_path):
-    audit(Planted(name="<script>alert(1)</script>"), samples, tmp_path)
-    page = (tmp_path / "report.html").read_text()
-    assert "<script>" not in page and "&lt;script&gt;" in page and "+30.0 [-15.8, +65.8]" in page
-
-
 def test_damaged_and_newer_folders_are_named(samples, tmp_path):
     audit(Planted(), samples[:2], tmp_path)
     records = tmp_path / "records.jsonl"

@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from veg_rl.errors import InputError
+from veg_rl.errors import InputError, brief
+from veg_rl.limits import SETTINGS_BYTES, check_nesting, too_deep
 
 
 def read_text(path: Path) -> str:
@@ -33,16 +34,35 @@ def read_json(path: Path) -> dict[str, Any]:
         return _mapping(json.loads(read_text(path)), path)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise too_deep(path) from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > SETTINGS_BYTES:
+        raise InputError(f"{path} is over the limit of {SETTINGS_BYTES // 2**20} MiB")
+    text = read_text(path)
     try:
-        return _mapping(yaml.safe_load(read_text(path)), path)
+        content = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    except (
+        ValueError,
+        LookupError,
+        AttributeError,
+        TypeError,
+        OverflowError,
+    ) as error:  # as for the date 2024-13-01
+        raise InputError(
+            f"{path}: not valid YAML: a value is not what it looks like ({brief(error)})"
+        ) from None
+    check_nesting(content, path)
+    return _mapping(content, path)
 
 
 def _mapping(content: Any, path: Path) -> dict[str, Any]:
@@ -54,8 +74,11 @@ def _mapping(content: Any, path: Path) -> dict[str, Any]:
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step, so that a crash leaves the old one or the new one."""
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # on a full disk, it would hold the last of the room
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

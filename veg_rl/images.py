@@ -15,13 +15,13 @@ from cachetools import LRUCache, cached
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from veg_rl.errors import InputError, brief
+from veg_rl.limits import IMAGE_PIXELS
 
 _DECODED_BYTES = 256 * 2**20  # two photos of 7680 x 4320, or four of 4032 x 4032
-_MAX_PIXELS = 250_000_000
 _GREY = (128, 128, 128)
 # Pillow suspects a bomb from 89 megapixels, which aerial photos pass. It has only this global setting.
 if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, _MAX_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, IMAGE_PIXELS)
 
 # What sets each EXIF orientation upright. From 5 on, width and height change places.
 _UPRIGHT = {
@@ -91,14 +91,18 @@ class Photo:
             with Path(path).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
                 with Image.open(file) as image:
-                    if image.width * image.height > _MAX_PIXELS:
-                        raise ValueError(f"{image.width}x{image.height} is over {_MAX_PIXELS:,} pixels")
+                    if image.width * image.height > IMAGE_PIXELS:
+                        raise ValueError(
+                            f"{image.width}x{image.height} is over the limit of {IMAGE_PIXELS:,} pixels"
+                        )
                     turned = _orientation(image) >= 5
                     size = Size(image.height, image.width) if turned else Size(*image.size)
         except FileNotFoundError:
             raise InputError(f"the image {path} does not exist") from None
         except UnidentifiedImageError:
             raise InputError(f"{path} is not an image that Pillow can read") from None
+        except Image.DecompressionBombError:
+            raise InputError(f"the image {path} is over the limit of {IMAGE_PIXELS:,} pixels") from None
         except _DAMAGED as error:
             raise InputError(f"cannot read the image {path}: {brief(error)}") from None
         return cls(str(Path(path).resolve()), digest, size)

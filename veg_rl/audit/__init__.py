@@ -1,7 +1,10 @@
 """Does a model use what its zoom tool returns? `run_audit`, then `report` or `compare`."""
 
 from veg_rl.audit.checking import check, format_check
-from veg_rl.audit.comparison import compare, format_comparison
+from veg_rl.audit.comparison import compare
+from veg_rl.audit.comparison_tables import format_comparison
+from veg_rl.audit.exports import export, records_frame
+from veg_rl.audit.merging import merge
 from veg_rl.audit.models import Model
 from veg_rl.audit.paper import run_paper
 from veg_rl.audit.paper_tables import format_paper
@@ -16,11 +19,14 @@ __all__ = [
     "Thresholds",
     "check",
     "compare",
+    "export",
     "format_check",
     "format_comparison",
     "format_paper",
     "format_spread",
     "format_summary",
+    "merge",
+    "records_frame",
     "report",
     "report_seeds",
     "run_audit",

@@ -1,6 +1,7 @@
 """Before and after: did the model's use of its tool improve, or did only the measure move?"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -9,39 +10,40 @@ from typing import Any
 from veg_rl.audit.folder import FORMAT_VERSION, Run
 from veg_rl.audit.readout import Readout
 from veg_rl.audit.stats import Mean, Z, difference, mean
-from veg_rl.audit.tables import CHANGE, COUNT, GROUP_NAMES, POINTS, RATE, Table, figure, number, paragraphs
 from veg_rl.audit.veg import Diagnosis
 from veg_rl.errors import InputError
-from veg_rl.files import differences
+from veg_rl.files import check_writable, differences, make_folder
+from veg_rl.limits import PAGE_MB
 from veg_rl.nouns import Group
 from veg_rl.seeds import seed_for
 
 ACCURACY_MARGIN = 0.02
 _POWER = NormalDist().inv_cdf(0.8)
 _MODES = (Group.MODE1, Group.MODE2)
-_CHECK_NAMES = {
-    "calibrated": "Calibrated rose",
-    "modes": "Modes 1 + 2 fell",
-    "calibrated_matched": "Calibrated rose at matched confidence",
-    "modes_matched": "Modes 1 + 2 fell at matched confidence",
-    "calibrated_net": "Calibrated rose net of placebo",
-    "modes_or_unscored": "Modes 1 + 2 + unscored fell",
-    "accuracy": "Accuracy held",
-}
 
 Figures = dict[str, Any]
 _Pairs = Sequence[tuple[Diagnosis, Diagnosis]]
 
 
 def compare(
-    before: str | Path, after: str | Path, *, accuracy_margin: float = ACCURACY_MARGIN, force: bool = False
+    before: str | Path,
+    after: str | Path,
+    *,
+    accuracy_margin: float = ACCURACY_MARGIN,
+    force: bool = False,
+    page: str | Path | None = None,
 ) -> Figures:
     """Pair two runs by item. `verdict` is `improved`, `not_improved` or `inconclusive`.
 
     Runs that were not measured alike raise `InputError`, unless `force` is set.
+    The before-and-after `page` is written to that file, if one is given.
     """
     if not 0 <= accuracy_margin <= 1:
         raise InputError(f"the accuracy margin is a fraction from 0 to 1, not {accuracy_margin}")
+    if page is not None:
+        check_writable(Path(page).parent)
+        if Path(page).suffix != ".html":
+            raise InputError(f"the page is a file whose name ends in .html, not {page}")
     runs = Run.open(before), Run.open(after)
     warnings = _check_comparable(*runs, force=force)
     thresholds = runs[0].manifest.settings.thresholds
@@ -81,7 +83,8 @@ def compare(
         for problem in Readout.of(diagnoses, run.manifest.dialect.decoding.temperature).problems
     ]
     bootstrap = partial(mean, seed=seed_for(runs[0].manifest.settings.seed, "bootstrap"))
-    return {
+    moves = Counter((old.group, new.group) for old, new in pairs)
+    comparison = {
         "format_version": FORMAT_VERSION,
         "verdict": _verdict({check["result"] for check in checks.values()}, readable=not unreadable),
         "before": str(before),
@@ -95,10 +98,19 @@ def compare(
         "confidence_scale_free_text": scales.get(True),
         "smallest_detectable_change": _detectable(checks["calibrated"], checks["modes"]),
         "groups": {group.value: _change(pairs, _in(group)) for group in Group},
+        "movement": {old.value: {new.value: moves[old, new] for new in Group} for old in Group},
         "calls": _change(pairs, lambda d: len(d.steps), bootstrap),
         "wasted_calls": _change(pairs, lambda d: d.wasted, bootstrap),
         "warnings": warnings + unreadable,
     }
+    if page is not None:
+        from veg_rl.audit.pages.writing import write_comparison  # matplotlib is slow to import
+
+        by_id = {record.sample.id: record for record in runs[0].records}
+        make_folder(Path(page).parent)
+        records = [(by_id[d.sample.id], later[_content(d)]) for d in earlier]
+        write_comparison(Path(page), runs, records, comparison, PAGE_MB)
+    return comparison
 
 
 def _check_comparable(before: Run, after: Run, *, force: bool) -> list[str]:
@@ -178,41 +190,3 @@ def _detectable(*changes: Figures) -> float | None:
         return None
     widest: float = max(high - low for low, high in (change["change_ci"] for change in changes))
     return widest / (2 * Z) * (Z + _POWER)
-
-
-def format_comparison(comparison: Mapping[str, Any]) -> str:
-    def row(name: str, change: Mapping[str, Any], level: str = RATE, step: str = POINTS) -> list[str]:
-        return [
-            name,
-            number(change["before"], level),
-            number(change["after"], level),
-            figure(change, "change", step),
-        ]
-
-    behaviour = [row(f"{GROUP_NAMES[name]}, %", change) for name, change in comparison["groups"].items()]
-    behaviour.append(row("Calls an item", comparison["calls"], COUNT, CHANGE))
-    behaviour.append(row("Wasted calls an item", comparison["wasted_calls"], COUNT, CHANGE))
-    checks = [
-        [*row(_CHECK_NAMES[name], check), check["result"]] for name, check in comparison["checks"].items()
-    ]
-    checks.append(
-        ["Readings speak for the model", "", "", "", "pass" if comparison["readout_ok"] else "fail"]
-    )
-    header = ["", "Before", "After", "Change [95% interval]"]
-    blocks = [
-        str(Table(f"Behaviour on {comparison['n']} items", header, behaviour)),
-        str(Table("Checks, in %", [*header, ""], checks)),
-        paragraphs(comparison["warnings"], "Warning: "),
-        paragraphs([_conclusion(comparison), f"Verdict: {comparison['verdict']}"]),
-    ]
-    return "\n\n".join(filter(None, blocks))
-
-
-def _conclusion(comparison: Mapping[str, Any]) -> str:
-    detectable = comparison["smallest_detectable_change"]
-    if detectable is None:
-        return "With one image there are no intervals, so no change could be detected."
-    return (
-        f"These items can detect a change of about {number(detectable, RATE)} points. "
-        f"Accuracy may fall by {100 * comparison['accuracy_margin']:g}."
-    )

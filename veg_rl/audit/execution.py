@@ -9,7 +9,7 @@ from tqdm import tqdm
 from veg_rl.agent.tasks import Services, Task, drive, drive_freely
 from veg_rl.agent.zoom import overview
 from veg_rl.audit.arms import Record, audit_item, judged
-from veg_rl.audit.folder import Manifest, Run, add_usage, appending
+from veg_rl.audit.folder import Manifest, Run, appending, write_usage
 from veg_rl.audit.replay import replay_item
 from veg_rl.audit.workload import Workload
 from veg_rl.errors import BackendError
@@ -17,7 +17,7 @@ from veg_rl.nouns import Sample
 from veg_rl.protocol import Backend
 
 _PIXELS_UNDER_WAY = 56e6
-_GIVE_UP = 20  # so many new failures in a row mean that the server is gone
+GIVE_UP = 20  # so many new failures in a row mean that the server is gone
 
 
 def work_through(
@@ -53,14 +53,23 @@ def work_through(
                 errors.append(f"{record.sample.id}: {record.error}")
                 bar.set_postfix(errors=len(errors))
                 in_a_row += record.sample.id not in failed
-                if in_a_row == _GIVE_UP:
-                    raise BackendError(f"{_GIVE_UP} items in a row failed, the last as {errors[-1]}")
+                if getattr(backend, "gone", False):
+                    raise BackendError(f"the server has stopped answering ({record.error}). {_advice(out)}")
+                if in_a_row == GIVE_UP:
+                    raise BackendError(
+                        f"{GIVE_UP} items in a row failed, the last as {errors[-1]}. {_advice(out)}"
+                    )
         finally:
             bar.close()
             if after := _usage(backend):
-                add_usage(out, {name: count and count - (before[name] or 0) for name, count in after.items()})
+                spent = {name: count and count - (before[name] or 0) for name, count in after.items()}
+                write_usage(out, [run.usage, spent])
     if len(errors) == len(work.samples):
         raise BackendError(f"every item failed, the first as {errors[0]}")
+
+
+def _advice(out: Path) -> str:
+    return f"Look at the model's or the server's log. {out} keeps what is finished, and the same command resumes."
 
 
 def _task(work: Workload, manifest: Manifest, sample: Sample, failed: Record | None) -> Task[Record]:

@@ -1,13 +1,14 @@
 """A run folder: `run.json` says what was asked, and `records.jsonl` grows as items end."""
 
+import json
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, TypeAdapter
@@ -15,7 +16,8 @@ from pydantic import BaseModel, TypeAdapter
 from veg_rl import __version__
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.arms import Record
-from veg_rl.audit.settings import AuditSettings
+from veg_rl.audit.settings import AuditSettings, Thresholds
+from veg_rl.audit.shards import Shard
 from veg_rl.errors import InputError
 from veg_rl.files import check_version, make_folder, read_json, refuse_other_run, validating, write_json
 
@@ -45,7 +47,13 @@ class Manifest(BaseModel):
     judge: dict[str, Any] | None = None
     sandbox: dict[str, Any] | None = None
     step_skipped: str | None = None  # why the step level was asked for, and could not run
+    shard: Shard | None = None  # `items` are still those of the whole audit
     versions: dict[str, str] = {}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that can change a result."""
+        return self.model_dump(mode="json", exclude={"data", "step_skipped", "versions"})
 
     @property
     def exact(self) -> bool:
@@ -92,6 +100,11 @@ class Run:
             _read_usage(folder),
         )
 
+    def thresholds(self, **changed: float | None) -> Thresholds:
+        given = {name: value for name, value in changed.items() if value is not None}
+        with validating("bad threshold"):
+            return Thresholds(**self.manifest.settings.thresholds.model_dump() | given)
+
 
 def check_folder(folder: Path, manifest: Manifest) -> None:
     """Refuse a folder that holds another run. Before the model is loaded, its name is all we know of it."""
@@ -101,7 +114,7 @@ def check_folder(folder: Path, manifest: Manifest) -> None:
             if (folder / name).exists():
                 raise InputError(f"{folder} holds a {name} but no run.json; choose a new output folder")
         return
-    identity = manifest.model_dump(mode="json", exclude={"data", "step_skipped", "versions"})
+    identity = manifest.identity
     stored_model = read_json(path).get("model")
     if isinstance(stored_model, Mapping):
         identity["model"] = {**stored_model, **identity["model"]}
@@ -121,10 +134,13 @@ def appending(folder: Path, manifest: Manifest) -> Iterator[Callable[[Record], N
         if not (folder / "run.json").exists():
             versions = {"veg-rl": __version__, "python": platform.python_version()}
             versions |= {name: version(name) for name in _LIBRARIES}
-            write_json(folder / "run.json", manifest.model_dump(mode="json") | {"versions": versions})
+            write_json(
+                folder / "run.json",
+                manifest.model_dump(mode="json") | {"versions": manifest.versions or versions},
+            )
         with (folder / "records.jsonl").open("a+b") as file:
             file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            file.truncate(sum(map(len, _whole_lines(file))))
 
             def append(record: Record) -> None:
                 file.write(_RECORD.dump_json(record, exclude={"sample": {"columns"}}) + b"\n")
@@ -134,11 +150,13 @@ def appending(folder: Path, manifest: Manifest) -> Iterator[Callable[[Record], N
             yield append
 
 
-def add_usage(folder: Path, spent: Mapping[str, int | None]) -> None:
-    """Add to the totals of the run's earlier sittings. A count that was never reported stays None."""
-    totals = dict.fromkeys(spent) | (_read_usage(folder) or {})
-    totals |= {name: (totals[name] or 0) + count for name, count in spent.items() if count is not None}
-    write_json(folder / "usage.json", {"format_version": FORMAT_VERSION, "tokens": totals})
+def write_usage(folder: Path, parts: Sequence[Mapping[str, int | None] | None]) -> None:
+    """The totals of a run's sittings, or of its shards. A count that was never reported stays None."""
+    totals: dict[str, int | None] = {}
+    for name, count in (pair for part in parts for pair in (part or {}).items()):
+        totals[name] = totals.get(name) if count is None else (totals.get(name) or 0) + count
+    if totals:
+        write_json(folder / "usage.json", {"format_version": FORMAT_VERSION, "tokens": totals})
 
 
 def _read_usage(folder: Path) -> dict[str, int | None] | None:
@@ -150,8 +168,22 @@ def _read_records(path: Path) -> Iterator[Record]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():  # a line that a crash cut short is no record
+        for number, line in enumerate(_whole_lines(file), 1):
+            if line.strip():
                 with validating(f"{path}, line {number}"):
                     record = _RECORD.validate_json(line)
                 yield record
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    """Without a last line that a crash or a full disk cut short. Damage anywhere else is an error."""
+    last = next(file, b"")
+    for line in file:
+        yield last
+        last = line
+    try:
+        json.loads(last)
+    except (ValueError, RecursionError):
+        return
+    if last.endswith(b"\n"):
+        yield last

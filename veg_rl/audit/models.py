@@ -23,7 +23,7 @@ _DIALECT_OF_TYPE = {"qwen3_vl": "qwen3-vl", "qwen3_vl_moe": "qwen3-vl"}
 _CONCURRENCY, _BATCH_SIZE = 32, 8
 _OPTIONS = {
     "a backend of your own": {"batch_size"},
-    "a server": {"base_url", "concurrency"},
+    "a server": {"base_url", "concurrency", "timeout"},
     "transformers": {"engine", "device", "dtype", "batch_size", "cache_gib"},
     "vllm": {"engine", "dtype", "tensor_parallel_size", "engine_args"},
 }
@@ -37,6 +37,7 @@ class Model:
     _: KW_ONLY
     base_url: str | None = None
     concurrency: int | None = None
+    timeout: int | None = None
     engine: Literal["transformers", "vllm"] | None = None
     device: str | None = None
     dtype: str | None = None
@@ -61,6 +62,7 @@ class Model:
                 raise InputError(f"--{option.replace('_', '-')} does not apply to a model run by {where}")
         check_counts(
             concurrency=self.concurrency,
+            timeout=self.timeout,
             batch_size=self.batch_size,
             tensor_parallel_size=self.tensor_parallel_size,
         )
@@ -147,7 +149,7 @@ class Model:
 
     def _start(self, dialect: Dialect, example: Score) -> Backend:
         if self.base_url is not None:
-            return connect(self.base_url, self.name, example, concurrency=self.width)
+            return connect(self.base_url, self.name, example, concurrency=self.width, timeout=self.timeout)
 
         from veg_rl.audit.encoders import make_encoder
 

@@ -34,7 +34,7 @@ _TEXTS = (
     "device",
     "dtype",
 )
-_NOT_HERE = ("out", "seed", "seeds", "trajectories", "allow_code", "config")
+_NOT_HERE = ("out", "seed", "seeds", "trajectories", "allow_code", "config", "shard")
 
 _Options = dict[str, Any]
 

@@ -1,12 +1,10 @@
 """The paper's tables, with its published figures beside ours."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from veg_rl.audit.spread import spread_of
-from veg_rl.audit.tables import GAP, POINTS, RATE, Table, number, paragraphs
-from veg_rl.files import read_yaml
+from veg_rl.audit.tables import GAP, POINTS, RATE, Table, number, paragraphs, published
 
 _TABLES = {
     "Policy level": {
@@ -46,13 +44,12 @@ def paper_row(
     name: str, model: str, benchmark: str | None, summaries: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
     """One model on one benchmark, from the summary of each seed."""
-    published = read_yaml(Path(__file__).with_name("published.yaml"))
     return {
         "name": name,
         "n": [summary["n"] for summary in summaries],
         "reading": next((summary["step"]["reading"] for summary in summaries if summary["step"]), None),
         "figures": {path: spread_of(summaries, path) for columns in _TABLES.values() for path in columns},
-        "published": published.get(benchmark or "", {}).get(model, {}),
+        "published": published().get(benchmark or "", {}).get(model, {}),
         "warnings": list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),
     }
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from veg_rl.audit.models import Model, using
 from veg_rl.audit.reporting import report
 from veg_rl.audit.services import open_judge, open_sandbox
 from veg_rl.audit.settings import AuditSettings
+from veg_rl.audit.shards import Shard
 from veg_rl.audit.trials import example, refuse_faults
 from veg_rl.audit.workload import Workload
 from veg_rl.errors import InputError
@@ -38,12 +40,14 @@ def run_audit(
     judge_url: str | None = None,
     judge_model: str | None = None,
     skip_check: bool = False,
+    shard: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Audit `model` on `data` into the folder `out`, and return what `summary.json` holds.
 
     `model` is a hub id, a folder, a `Model`, or a backend of your own, which needs a `dialect`. Other
     keywords are those of `Model`, such as `base_url`, or override the dialect, such as `max_calls`.
+    With `shard="I/N"` it audits that part of the items, for `merge` to put together.
     The same call again resumes the run. Unusable input raises `InputError` before any weights load.
     """
     out = Path(out)
@@ -59,6 +63,10 @@ def run_audit(
         manifest = Manifest(
             model={}, data=work.source, items=work.items, settings=work.settings, dialect=chosen
         )
+        if shard is not None:
+            manifest.shard = Shard.parse(shard)
+            own = manifest.shard.of(work.samples)
+            manifest.shard.items = len(own)
         services: dict[type[Request], Any] = {}
         if chosen.call.program and work.settings.crops == "model":
             sandbox = open_sandbox(out / "images", chosen, allowed=allow_code)
@@ -77,8 +85,9 @@ def run_audit(
         ):
             raise InputError("the server will not continue an assistant's message, which this audit needs")
         if not skip_check:
-            largest = max(work.samples, key=lambda s: s.question.photo.size.area)
-            refuse_faults(backend, chosen, largest.question)
+            refuse_faults(backend, chosen, work.largest)
+        if shard is not None:
+            work = replace(work, samples=own)
         work_through(work, manifest, out, backend, services, width=subject.width, freely=subject.served)
     return report(out)
 

@@ -51,25 +51,31 @@ def run_seeds(
         raise InputError(f"the seeds must be different whole numbers, not {list(seeds)}")
     if (out / "run.json").exists():
         raise InputError(f"{out} holds a run of one seed; choose a new output folder")
+    summaries = []
     with using(model, options) as subject:
         for seed in seeds:
             log.info("Seed %d.", seed)
-            run_audit(
-                subject, data, out / f"seed-{seed}", settings.model_copy(update={"seed": seed}), **options
-            )
-    return _write(out, seeds)
+            own = settings.model_copy(update={"seed": seed})
+            summaries.append(run_audit(subject, data, out / f"seed-{seed}", own, **options))
+    return write_spread(out, seeds, summaries)
 
 
-def report_seeds(folder: str | Path, **thresholds: float | None) -> dict[str, Any]:
+def report_seeds(folder: str | Path, **options: Any) -> dict[str, Any]:
     """`report` for each run of a folder that `run_seeds` left, and their spread."""
-    path = Path(folder) / SPREAD
-    stored = read_json(path)
-    check_version(stored, FORMAT_VERSION, path)
-    return _write(path.parent, stored["seeds"], **thresholds)
+    folder = Path(folder)
+    seeds = stored_seeds(folder)
+    return write_spread(folder, seeds, [report(folder / f"seed-{seed}", **options) for seed in seeds])
 
 
-def _write(folder: Path, seeds: Sequence[int], **thresholds: float | None) -> dict[str, Any]:
-    summaries = [report(folder / f"seed-{seed}", **thresholds) for seed in seeds]
+def stored_seeds(folder: Path) -> list[int]:
+    stored = read_json(folder / SPREAD)
+    check_version(stored, FORMAT_VERSION, folder / SPREAD)
+    return list(stored["seeds"])
+
+
+def write_spread(
+    folder: Path, seeds: Sequence[int], summaries: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
     figures = {path: spread_of(summaries, path) for path in _FIGURES}
     spread = {
         "format_version": FORMAT_VERSION,

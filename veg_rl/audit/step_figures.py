@@ -1,18 +1,20 @@
 """The figures of the step level: VEG, the groups, their guards, and the threshold sweep."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
 from veg_rl.audit.arms import Record
+from veg_rl.audit.budget import accuracy_by_budget
 from veg_rl.audit.readout import Readout
+from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.stats import Mean, difference, share
 from veg_rl.audit.veg import Diagnosis, Step
 from veg_rl.nouns import Group
 
-_POSITIONS = {"1": (1,), "2": (2,), "3": (3,), "4+": range(4, 2**31)}
+POSITIONS = {"1": (1,), "2": (2,), "3": (3,), "4+": range(4, 2**31)}
 _SWEEP = (0.8, 0.9, 0.95, 0.99), (0.005, 0.01, 0.02, 0.05)  # tau_sat, epsilon
 
 Figures = dict[str, Any]
@@ -29,7 +31,8 @@ def step_figures(pairs: _Pairs, readout: Readout, bootstrap: Mean) -> Figures:
         "step_free_text": free_text,
         "groups": {group.value: _group(pairs, group) for group in Group},
         "guards": {"placebo": _placebo(pairs), "readout": asdict(readout) | {"ok": not readout.problems}},
-        "sweep": _sweep([diagnosis for _, diagnosis in pairs], "" if choices else "_text"),
+        "sweep": _sweep([diagnosis for _, diagnosis in pairs], free_text=not choices),
+        "budget": accuracy_by_budget([diagnosis for _, diagnosis in pairs]),
     }
 
 
@@ -61,7 +64,7 @@ def _step_level(pairs: _Pairs, bootstrap: Mean) -> Figures:
         **bootstrap((record.image, diagnosis.v_max) for record, diagnosis in pairs).named("mean_vmax"),
         "by_position": {
             name: of_calls([(image, step) for image, step in steps if step.position in positions])
-            for name, positions in _POSITIONS.items()
+            for name, positions in POSITIONS.items()
         },
         "by_outcome": {
             name: of_calls([(r.image, step) for r, d in pairs if d.correct is correct for step in d.steps])
@@ -95,13 +98,17 @@ def _placebo(pairs: _Pairs) -> Figures:
     }
 
 
-def _sweep(diagnoses: Sequence[Diagnosis], kind: str) -> list[Figures]:
+def swept(own: Thresholds, *, free_text: bool) -> Iterator[tuple[tuple[float, float], Thresholds]]:
+    """A grid of tau_sat and epsilon for one kind of item."""
+    names = ("tau_sat_text", "epsilon_text") if free_text else ("tau_sat", "epsilon")
+    for point in product(*_SWEEP):
+        yield point, own.model_copy(update=dict(zip(names, point, strict=True)))
+
+
+def _sweep(diagnoses: Sequence[Diagnosis], *, free_text: bool) -> list[Figures]:
     """Each group's share over a grid of the thresholds that `step` uses."""
     rows = []
-    for tau_sat, epsilon in product(*_SWEEP):
-        thresholds = diagnoses[0].thresholds.model_copy(
-            update={f"tau_sat{kind}": tau_sat, f"epsilon{kind}": epsilon}
-        )
+    for (tau_sat, epsilon), thresholds in swept(diagnoses[0].thresholds, free_text=free_text):
         groups = Counter(replace(diagnosis, thresholds=thresholds).group for diagnosis in diagnoses)
         shares = {group.value: groups[group] / len(diagnoses) for group in Group}
         rows.append({"tau_sat": tau_sat, "epsilon": epsilon, **shares})

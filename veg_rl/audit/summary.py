@@ -40,7 +40,9 @@ def summarise(run: Run, thresholds: Thresholds) -> Figures:
         "images": len({record.image for record in records}),
         **bootstrap((r.image, len(r.arms["tool"].trajectory.calls)) for r in records).named("mean_calls"),
         "arms": {name: _arm(records, name, bootstrap) for name in records[0].arms},
-        **dict.fromkeys(("policy", "trajectory", "step", "step_free_text", "groups", "guards", "sweep")),
+        **dict.fromkeys(
+            ("policy", "trajectory", "step", "step_free_text", "groups", "guards", "sweep", "budget")
+        ),
         "step_skipped": manifest.step_skipped,
         "behaviour": None,
         "categories": _categories(records),

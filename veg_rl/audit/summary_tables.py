@@ -4,7 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from veg_rl.audit.behaviour import REPEATED, TINY
-from veg_rl.audit.tables import COUNT, GAP, GROUP_NAMES, POINTS, RATE, Table, figure, number
+from veg_rl.audit.tables import (
+    COUNT,
+    GAP,
+    GROUP_NAMES,
+    POINTS,
+    RATE,
+    SHORT_NAMES,
+    Table,
+    figure,
+    number,
+    published,
+)
 
 
 def summary_tables(summary: Mapping[str, Any]) -> list[Table]:
@@ -22,6 +33,17 @@ def summary_tables(summary: Mapping[str, Any]) -> list[Table]:
     return tables
 
 
+def all_tables(summary: Mapping[str, Any]) -> list[Table]:
+    """Also those that are too much for a terminal."""
+    budget = [_budget(summary["budget"])] if summary["budget"] else []
+    return [
+        *summary_tables(summary),
+        *budget,
+        *([sweep_table(summary)] if summary["sweep"] else []),
+        _published(),
+    ]
+
+
 def step_levels(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """The step level of each kind of item that the run has."""
     levels = filter(None, (summary["step"], summary["step_free_text"]))
@@ -31,7 +53,7 @@ def step_levels(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 def sweep_table(summary: Mapping[str, Any]) -> Table:
     return Table(
         "Group shares at other thresholds, %",
-        ["tau_sat, epsilon", *(name.partition(":")[0] for name in GROUP_NAMES.values())],
+        ["tau_sat, epsilon", *SHORT_NAMES.values()],
         [
             ["{tau_sat:g}, {epsilon:g}".format(**row), *(number(row[group], RATE) for group in GROUP_NAMES)]
             for row in summary["sweep"]
@@ -157,4 +179,34 @@ def _by_calls(rows: Mapping[str, Any]) -> Table:
         ["", "Rollouts", "Accuracy %"],
         [[name, row["n"], figure(row, "acc", RATE)] for name, row in rows.items()],
         "Harder items draw more calls, so this is no effect of calling.",
+    )
+
+
+def _budget(rows: list[Mapping[str, Any]]) -> Table:
+    return Table(
+        "Accuracy against the call budget",
+        ["Calls allowed", "Items", "Accuracy %"],
+        [[row["calls"], row["n"], figure(row, "acc", RATE)] for row in rows],
+        "A rollout that goes past the budget is given the answer that its reading led with there.",
+    )
+
+
+def _published() -> Table:
+    columns = {
+        "policy.acc_tool": ("Tool %", RATE),
+        "policy.acc_direct": ("Direct %", RATE),
+        "trajectory.random_crop.acc": ("Random crop %", RATE),
+        "step.mean_veg": ("Mean VEG", GAP),
+        "groups.mode1.share": ("Mode 1 %", RATE),
+        "groups.calibrated.share": ("Calibrated %", RATE),
+    }
+    return Table(
+        "Published figures on V*",
+        ["", *(name for name, _ in columns.values())],
+        [
+            [model, *(number(figures.get(path), style) for path, (_, style) in columns.items())]
+            for model, figures in published()["vstar"].items()
+            if columns.keys() & figures.keys()
+        ],
+        "Wang, Peng, Wei and Lu (arXiv 2608.06270), from a summary of the paper, and not reproduced here.",
     )

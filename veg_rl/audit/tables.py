@@ -1,11 +1,15 @@
 """Figures as text: number formats and tables, for the terminal and the page alike."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
+
+from veg_rl.files import read_yaml
 
 WIDTH = 100
 RATE, POINTS, GAP, COUNT, CHANGE = "{:.1f}", "{:+.1f}", "{:+.3f}", "{:.2f}", "{:+.2f}"
@@ -16,6 +20,12 @@ GROUP_NAMES = {
     "calibrated": "Calibrated",
     "unscored": "Unscored",
 }
+SHORT_NAMES = {group: name.partition(":")[0] for group, name in GROUP_NAMES.items()}
+
+
+def published() -> dict[str, Any]:
+    """The paper's figures by benchmark and model, under their dotted paths in a summary."""
+    return read_yaml(Path(__file__).with_name("published.yaml"))
 
 
 def number(value: float | None, style: str) -> str:
@@ -46,6 +56,11 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     note: str = ""
+
+    @property
+    def name(self) -> str:
+        """For a file."""
+        return "-".join(re.findall("[a-z0-9]+", self.title.lower()))
 
     def __str__(self) -> str:
         align = ["left"] + ["right"] * (len(self.header) - 1)

@@ -98,32 +98,53 @@ class Diagnosis:
 
     @cached_property
     def group(self) -> Group:
-        return self._group(self.v_max)
+        return self._group(self.v_max)[0]
+
+    @property
+    def why(self) -> str:
+        """The rule that put it in its group."""
+        tau_sat, epsilon = self.thresholds.of(free_text=self.sample.free_text)
+        return self._group(self.v_max)[1].format(
+            tau_sat=tau_sat, epsilon=epsilon, v_max=self.v_max, g0=self.gaps[0]
+        )
 
     @cached_property
     def placebo(self) -> float:
         """How often it is Calibrated when each counterfactual in turn poses as the real crop."""
         draws = range(max((len(step.swapped) for step in self.steps), default=0))
-        groups = [self._group(_largest([step.placebo(draw) for step in self.steps])) for draw in draws]
+        groups = [self._group(_largest([step.placebo(draw) for step in self.steps]))[0] for draw in draws]
         return groups.count(Group.CALIBRATED) / len(groups) if groups else 0.0
 
     @property
     def calibrated_net(self) -> float:
         return (self.group is Group.CALIBRATED) - self.placebo
 
-    def _group(self, v_max: float | None) -> Group:
+    def _group(self, v_max: float | None) -> tuple[Group, str]:
         calls = self.trajectory.calls
         if not calls:
-            return Group.NO_CALL
-        if self.steps[0].saturated or all(call.malformed for call in calls):
-            return Group.MODE1
+            return Group.NO_CALL, "It made no call."
+        if self.steps[0].saturated:
+            return Group.MODE1, "It knew the answer before its first call: {g0:.3f} is over {tau_sat:g}."
+        if all(call.malformed for call in calls):
+            return Group.MODE1, "Every call was malformed."
         if v_max is None or None in self.evidence.all_readings:  # a missing one could hide the largest VEG
-            return Group.UNSCORED
+            return Group.UNSCORED, "No call has a VEG, or a reading is missing."
         if v_max < self.epsilon:
-            return Group.MODE1
-        if self.trajectory.ending is not Ending.ANSWERED or self.poer:
-            return Group.MODE2
-        return Group.CALIBRATED
+            return (
+                Group.MODE1,
+                "No crop beat a random one: the largest VEG, {v_max:+.3f}, is under {epsilon:g}.",
+            )
+        if self.trajectory.ending is not Ending.ANSWERED:
+            return Group.MODE2, "A crop helped (VEG {v_max:+.3f}), but it never answered."
+        if self.poer:
+            return (
+                Group.MODE2,
+                "A crop helped (VEG {v_max:+.3f}), but it called again when it knew the answer.",
+            )
+        return (
+            Group.CALIBRATED,
+            "A crop helped (VEG {v_max:+.3f}), and it made no call once it knew the answer.",
+        )
 
 
 def _largest(values: list[float | None]) -> float | None:

@@ -12,7 +12,7 @@ from veg_rl.audit.recordings import Recording, load_recordings
 from veg_rl.audit.settings import AuditSettings
 from veg_rl.data import benchmark_of, fingerprint, load_samples, shuffle_options
 from veg_rl.errors import InputError, check_counts
-from veg_rl.nouns import Sample
+from veg_rl.nouns import Question, Sample
 from veg_rl.seeds import seed_for
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,13 @@ class Workload:
             benchmark=self.benchmark,
             trajectories=f"{seed_for(*said):016x}" if said else None,
             crops_assumed=not all(recording.shows_images for recording in self.recordings.values()),
+        )
+
+    @property
+    def largest(self) -> Question:
+        """With the largest image, which is the likeliest to show a fault of the set-up."""
+        return max(
+            (sample.question for sample in self.samples), key=lambda question: question.photo.size.area
         )
 
     def check(self, dialect: Dialect) -> None:

@@ -1,5 +1,6 @@
 """The `veg-rl` command."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,18 @@ from typing import Any, NoReturn
 
 from veg_rl import __version__
 from veg_rl.cli.exits import run_command
-from veg_rl.cli.flags import AUDIT, DIALECT, MODEL, THRESHOLDS, add_flags, as_flags, given, show
+from veg_rl.cli.flags import (
+    AUDIT,
+    DIALECT,
+    MODEL,
+    MOVED_IMAGES,
+    REPORT,
+    THRESHOLDS,
+    add_flags,
+    as_flags,
+    given,
+    show,
+)
 from veg_rl.cli.gate import add_gate_commands
 from veg_rl.errors import InputError
 
@@ -51,7 +63,7 @@ def _parser() -> ArgumentParser:
 
     report = commands.add_parser("report", help="summarise a run folder again, with no model")
     report.add_argument("folder", metavar="DIR")
-    add_flags(report, THRESHOLDS)
+    add_flags(report, REPORT)
     report.add_argument("--sweep", action="store_true", help="also print the groups at other thresholds")
     report.set_defaults(run=_report)
 
@@ -60,11 +72,26 @@ def _parser() -> ArgumentParser:
     compare.add_argument("after", metavar="AFTER")
     add_flags(compare, {"accuracy_margin": {"type": float, "help": "how far it may fall (default 0.02)"}})
     compare.add_argument("--force", action="store_true", help="compare runs that were not measured alike")
+    compare.add_argument(
+        "--page", metavar="FILE", help="the before-and-after page (default: AFTER/compare.html)"
+    )
     compare.set_defaults(run=_compare)
+
+    merge = commands.add_parser("merge", help="put the shards of an audit together")
+    merge.add_argument("shards", metavar="SHARD", nargs="+", help="the folder of each")
+    merge.add_argument("--out", metavar="DIR", required=True, help="the whole run's folder")
+    add_flags(merge, MOVED_IMAGES)
+    merge.set_defaults(run=_merge)
+
+    export = commands.add_parser("export", help="write a run's tables, figures and records as files")
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("--out", metavar="DIR", help="default: DIR/export")
+    add_flags(export, THRESHOLDS)
+    export.set_defaults(run=_export)
 
     add_gate_commands(commands.add_parser("gate", help="train, measure or serve a gate on useless calls"))
 
-    for command in (audit, check, report, compare):
+    for command in (audit, check, report, compare, merge):
         command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     return parser
 
@@ -92,9 +119,7 @@ def _demo(args: Namespace) -> int:
     from veg_rl.demo import format_demo, run_demo
 
     result = run_demo(args.out, args.seed)
-    print(
-        f"Both audits have a report.html under {args.out}. So small a model says nothing about large ones.\n"
-    )
+    print(f"Open {args.out}/compare.html. So small a model says nothing about large ones.\n")
     print(format_demo(result))
     return 0
 
@@ -106,7 +131,9 @@ def _audit(args: Namespace) -> int:
     values = _values(args, "model")
     if not (data := values.setdefault("data", values.get("trajectories"))):
         raise InputError("give --data")
-    out = values.setdefault("out", f"runs/{short_name(values['model'])}-{Path(data.replace(':', '/')).stem}")
+    name = f"{short_name(values['model'])}-{Path(data.replace(':', '/')).stem}"
+    part = f"/shard-{values['shard'].replace('/', '-of-')}" if "shard" in values else ""
+    out = values.setdefault("out", f"runs/{name}{part}")
     if "seeds" in values and "seed" in values:
         raise InputError("give --seed or --seeds, not both")
     values |= {"settings": AuditSettings.taken_from(values), "allow_code": args.allow_code}
@@ -129,10 +156,24 @@ def _report(args: Namespace) -> int:
     from veg_rl.audit import format_spread, report, report_seeds
     from veg_rl.audit.folder import SPREAD
 
-    thresholds = given(args, *THRESHOLDS)
+    options = given(args, *REPORT)
     if (Path(args.folder) / SPREAD).exists():
-        return show(args, report_seeds(args.folder, **thresholds), format_spread)
-    return _show_summary(args, report(args.folder, **thresholds), args.folder, sweep=args.sweep)
+        return show(args, report_seeds(args.folder, **options), format_spread)
+    return _show_summary(args, report(args.folder, **options), args.folder, sweep=args.sweep)
+
+
+def _merge(args: Namespace) -> int:
+    from veg_rl.audit import format_spread, merge
+
+    result = merge(args.shards, args.out, **given(args, *MOVED_IMAGES))
+    return show(args, result, format_spread) if "seeds" in result else _show_summary(args, result, args.out)
+
+
+def _export(args: Namespace) -> int:
+    from veg_rl.audit import export
+
+    print(*export(args.folder, args.out, **given(args, *THRESHOLDS)), sep="\n")
+    return 0
 
 
 def _show_summary(args: Namespace, summary: dict[str, Any], folder: str, *, sweep: bool = False) -> int:
@@ -145,6 +186,9 @@ def _show_summary(args: Namespace, summary: dict[str, Any], folder: str, *, swee
 def _compare(args: Namespace) -> int:
     from veg_rl.audit import compare, format_comparison
 
-    comparison = compare(args.before, args.after, force=args.force, **given(args, "accuracy_margin"))
-    show(args, comparison, format_comparison)
+    page = args.page or (Path(args.after) / "compare.html" if os.access(args.after, os.W_OK) else None)
+    comparison = compare(
+        args.before, args.after, force=args.force, page=page, **given(args, "accuracy_margin")
+    )
+    show(args, comparison, lambda result: f"Page: {page}\n\n" * bool(page) + format_comparison(result))
     return 0 if comparison["verdict"] == "improved" else 1

@@ -1,5 +1,6 @@
 """What every entry point shares: logging to standard error, and exit codes."""
 
+import errno
 import logging
 import os
 import sys
@@ -27,6 +28,13 @@ def run_command(command: Callable[[], int]) -> int:
     except (InputError, BackendError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(
+            f"error: {error.strerror}. Make room; the same command keeps what was finished.", file=sys.stderr
+        )
+        return 1
     except KeyboardInterrupt:
         print("\nInterrupted. The same command again keeps the work that was finished.", file=sys.stderr)
         return 130

@@ -30,6 +30,7 @@ MODEL: Flags = {
     "model": {"metavar": "ID_OR_PATH", "help": "a hub id, a checkpoint's or adapter's folder, a served name"},
     "base_url": {"metavar": "URL", "help": "a vLLM or other OpenAI-style server; key in $VEG_RL_API_KEY"},
     "concurrency": {"type": int, "help": "requests in flight to that server (default 32)"},
+    "timeout": {"type": int, "help": "seconds to wait for a reply before asking again (default 1200)"},
     "engine": {"choices": ["transformers", "vllm"], "help": "what runs it here (default transformers)"},
     "dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "default: the model's; CPU: float32"},
     "device": {"help": "transformers: cpu, cuda, cuda:1 ... (default: the GPU, if there is one)"},
@@ -66,6 +67,12 @@ THRESHOLDS: Flags = {
     "tau_sat_text": {"type": float, "help": "the same for the likelihood of free text (default 0.9)"},
     "epsilon_text": {"type": float, "help": "the same for free text (default 0.01)"},
 }
+MOVED_IMAGES: Flags = {"image_root": {"metavar": "DIR", "help": "where to look for images that have moved"}}
+REPORT: Flags = {
+    **THRESHOLDS,
+    **MOVED_IMAGES,
+    "page_mb": {"type": int, "help": "pictures fill the page up to this size (default 25)"},
+}
 _ITEMS: Flags = {
     "data": {
         "metavar": "NAME_OR_PATH",
@@ -85,6 +92,7 @@ _RUN: Flags = {
     "crops": {"choices": ["model", "gold"], "help": "gold makes the call at each item's boxes"},
     "seed": {"type": int, "help": "of every random draw (default 0)"},
     "seeds": {"type": _seeds, "metavar": "N,N", "help": "a run for each, and their spread"},
+    "shard": {"metavar": "I/N", "help": "audit one of N parts of the items, for `merge`"},
     "counterfactuals": {"type": int, "help": "random crops that each call is held against (default 3)"},
     **THRESHOLDS,
     "skip_check": {"action": BooleanOptionalAction, "help": "go on though the set-up fails a check"},

@@ -11,6 +11,7 @@ from typing import Any
 from veg_rl.data.lines import read_lines
 from veg_rl.data.rows import COLUMNS, File, Number, Row, column_name, make_row, shown
 from veg_rl.errors import InputError, brief
+from veg_rl.limits import ROW_CHARACTERS, check_nesting, too_deep
 
 _PIECE = 2**16  # characters
 _TITLE_LINES = 50  # how far down a header is looked for
@@ -45,8 +46,11 @@ def _json_rows(file: File) -> Iterator[Row]:
         lists = [v for v in item.values() if isinstance(v, list) and v and all(type(i) is dict for i in v)]
         is_item = row.get("question") is not None or row.get("image") is not None or row.has("reward_model")
         if len(lists) == 1 and not is_item:  # {"data": [...]}
-            yield from (make_row(file, f"item {n}", i.items()) for n, i in enumerate(lists[0], 1))
+            for number, inner in enumerate(lists[0], 1):
+                check_nesting(inner, f"{file}, item {number}")
+                yield make_row(file, f"item {number}", inner.items())
         else:
+            check_nesting(item, row.where)
             yield row
 
 
@@ -57,8 +61,12 @@ def _json_items(file: File) -> Iterator[tuple[int, Any]]:
 
     def read_more() -> bool:
         nonlocal ahead
+        if len(ahead) > ROW_CHARACTERS:
+            raise _too_long(f"{file}, line {line}")
         more, size = [], 0
-        while size < max(len(ahead), _PIECE // 16) and (piece := next(pieces, "")):
+        while size < max(min(len(ahead), ROW_CHARACTERS - len(ahead)), _PIECE // 16) and (
+            piece := next(pieces, "")
+        ):
             more.append(piece)
             size += len(piece)
         ahead += "".join(more)
@@ -87,7 +95,7 @@ def _json_items(file: File) -> Iterator[tuple[int, Any]]:
                 near = shown(ahead[max(0, error.pos - 20) : error.pos + 20])
                 raise InputError(f"{file}, line {line}: not valid JSON ({error.msg}) near {near}") from None
             except RecursionError:
-                raise InputError(f"{file}, line {line}: the JSON is nested too deeply") from None
+                raise too_deep(f"{file}, line {line}") from None
             started = True
             yield line, item
         line, ahead = line + ahead.count("\n", 0, end), ahead[end:]
@@ -97,12 +105,14 @@ def _json_items(file: File) -> Iterator[tuple[int, Any]]:
 
 def _csv_rows(file: File) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold an image
-    lines = read_lines(file)
+    lines = _limited_lines(file)
     above, separator, header = _find_header(file, lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = above + 1
     try:
         for cells in reader:
+            if sum(map(len, cells)) > ROW_CHARACTERS:
+                raise _too_long(f"{file}, line {line}")
             filled = [cell for cell in cells if cell and not cell.isspace()]
             if filled and filled != ["```"] and cells != header:
                 if len(cells) > len(header):
@@ -118,6 +128,19 @@ def _csv_rows(file: File) -> Iterator[Row]:
             f"{file}, line {line}: a stray or unclosed quote ({error}); "
             'put the whole cell in double quotes, and write each of its own as ""'
         ) from None
+
+
+def _limited_lines(file: File) -> Iterator[str]:
+    for number, line in enumerate(read_lines(file, ROW_CHARACTERS + 1), 1):
+        if len(line) > ROW_CHARACTERS:
+            raise _too_long(f"{file}, line {number}")
+        yield line
+
+
+def _too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: the row is over the limit of {ROW_CHARACTERS:,} characters; give its image as a path"
+    )
 
 
 def _find_header(file: File, lines: Iterator[str]) -> tuple[int, str, list[str]]:
@@ -149,6 +172,8 @@ def _parquet_rows(file: File) -> Iterator[Row]:
             table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
             classes = _class_names(table.schema_arrow.metadata or {})
             for number, batch in enumerate(table.iter_batches(batch_size=1, use_threads=False), 1):
+                if batch.nbytes > ROW_CHARACTERS:
+                    raise _too_long(f"{file}, row {number}")
                 (cells,) = batch.to_pylist()
                 named = {k: names[cells[k]] for k, names in classes.items() if cells.get(k) in names}
                 yield make_row(file, f"row {number}", (cells | named).items())

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from veg_rl.audit.execution import GIVE_UP
 from veg_rl.audit.models import Model
 from veg_rl.audit.services import open_judge
 from veg_rl.audit.settings import AuditSettings
@@ -30,7 +31,6 @@ from veg_rl.protocol import Backend, Judge
 
 FORMAT_VERSION = 1
 _HEADLINE = ("calls_saved", "tokens_saved", "acc_change")
-_GIVE_UP = 20  # so many failures, and no success between them, mean that the server is gone
 
 
 def evaluate_gate(
@@ -67,8 +67,7 @@ def evaluate_gate(
             services[Judge] = opened.enter_context(closing(open_judge(judge_url, judge_model))).judge
         backend = agent.backend(work.samples[0].question)
         if not skip_check:
-            largest = max(work.samples, key=lambda sample: sample.question.photo.size.area)
-            refuse_faults(backend, agent.dialect, largest.question)
+            refuse_faults(backend, agent.dialect, work.largest)
         blocks = _gathered(Pairing(agent, backend, work.settings, services), work.samples)
         described = dict(backend.describe())
 
@@ -90,7 +89,7 @@ def _gathered(pairing: Pairing, samples: Sequence[Sample]) -> list[Block]:
             blocks.append(block)
             bar.update(len(block.pairs) + len(block.errors))
             in_a_row = 0 if block.pairs else in_a_row + len(block.errors)
-            if in_a_row >= min(_GIVE_UP, len(samples)):
+            if in_a_row >= min(GIVE_UP, len(samples)):
                 name, error = next(iter(block.errors.items()))
                 raise BackendError(f"{in_a_row} items in a row failed, one as {name}: {error}")
     return blocks

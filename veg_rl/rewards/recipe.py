@@ -52,7 +52,7 @@ def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) ->
         if not main:
             return None
         run.audit("after", run.trained)
-        comparison = compare(run.audits / "before", run.audits / "after")
+        comparison = compare(run.audits / "before", run.audits / "after", page=run.audits / "compare.html")
         write_json(run.audits / "compare.json", comparison)
         return comparison
 

@@ -35,6 +35,11 @@ class RemoteBackend(ABC):
         """`prompt_tokens` and `cached_tokens` so far. Each is None if the server has never reported it."""
         return self._model.usage()
 
+    @property
+    def gone(self) -> bool:
+        """It was there, and has been out of reach through all the retries of some request since."""
+        return self._model.gone
+
     def close(self) -> None:
         self._model.close()
 

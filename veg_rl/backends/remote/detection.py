@@ -15,9 +15,11 @@ from veg_rl.protocol import Conversation, Failure, Score
 log = logging.getLogger(__name__)
 
 
-def connect(base_url: str, model: str, example: Score, *, concurrency: int = 32) -> RemoteBackend:
+def connect(
+    base_url: str, model: str, example: Score, *, concurrency: int = 32, timeout: float | None = None
+) -> RemoteBackend:
     """`example` ends at the answer slot. Raises `InputError` if the server cannot serve it."""
-    served = ServedModel(base_url, model, "VEG_RL_API_KEY", concurrency)
+    served = ServedModel(base_url, model, "VEG_RL_API_KEY", concurrency, timeout)
     with served.connecting():
         return _as_vllm(served, example) or _as_chat(served, example.conversation)
 

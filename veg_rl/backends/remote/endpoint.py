@@ -5,7 +5,7 @@ import random
 import socket
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -15,15 +15,16 @@ from tenacity import RetryCallState, Retrying, retry_if_exception
 from veg_rl.backends.remote.address import Address
 from veg_rl.backends.remote.pixels import json_chunks
 from veg_rl.errors import BackendError, brief
+from veg_rl.limits import REPLY_BYTES
 
 Json = Mapping[str, Any]
 
 _PIECE = 2**18  # bytes
 FIRST_WAIT = 0.25  # seconds; each further one is twice as long
 _LONGEST_WAIT = 60.0
-_ATTEMPTS, _ATTEMPTS_IF_THROTTLED = 5, 9
+_ATTEMPTS, _ATTEMPTS_IF_THROTTLED = 7, 9
 _DEAD_AFTER = 2  # requests in a row that used up their attempts
-_TIMEOUT = httpx.Timeout(1200, connect=10)  # a reply comes whole, so a long one is silent for long
+_TIMEOUT = 1200  # seconds; a reply comes whole, so a long one is silent for long
 
 
 class Unreachable(BackendError):
@@ -42,13 +43,14 @@ class Refused(BackendError):
 
 
 class Endpoint:
-    def __init__(self, address: Address, concurrency: int) -> None:
+    def __init__(self, address: Address, concurrency: int, timeout: float | None = None) -> None:
         self.address = address
+        self.gone = False
         self._slots = threading.Semaphore(concurrency)
         self._client = httpx.Client(
             headers=address.headers,
             params=address.query,
-            timeout=_TIMEOUT,
+            timeout=httpx.Timeout(timeout or _TIMEOUT, connect=10),
             limits=httpx.Limits(
                 max_connections=None, max_keepalive_connections=concurrency, keepalive_expiry=2
             ),
@@ -86,10 +88,10 @@ class Endpoint:
     def _attempt(self, path: str, body: Json | None) -> Any:
         with self._slots:
             response = self._send(path, body)
-        self._reached = True
+        self._reached, self.gone = True, False
         try:
             content = response.json()
-        except ValueError:
+        except (ValueError, RecursionError):
             content = None
         failed = content is None or (isinstance(content, dict) and content.get("error"))
         if response.is_success and not failed:
@@ -105,18 +107,21 @@ class Endpoint:
         headers = {"Content-Type": "application/json", "Content-Length": str(sum(map(len, chunks)))}
         try:
             if body is None:
-                return self._client.get(url, extensions=watched, timeout=30)
+                return _limited(self._client.stream("GET", url, extensions=watched, timeout=30))
             # The client copies what it is given, several times, so it is given a little at a time.
             pieces = (chunk[at : at + _PIECE] for chunk in chunks for at in range(0, len(chunk), _PIECE))
-            return self._client.post(url, content=pieces, headers=headers, extensions=watched)
+            return _limited(
+                self._client.stream("POST", url, content=pieces, headers=headers, extensions=watched)
+            )
+        except BackendError:
+            raise
         except (httpx.HTTPError, RuntimeError) as error:  # the second is a closed client's
             if self._closed.is_set():
                 raise Unreachable("the connection to the server was closed") from None
-            # Neither a wrong address nor twenty minutes of silence is worth another try.
+            # A wrong address is not worth another try.
             never_up = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not self._reached
-            transient = not (never_up or isinstance(error, httpx.ReadTimeout))
             cause = self.address.redact(brief(error))
-            raise Unreachable(f"cannot reach the server: {cause}", transient) from None
+            raise Unreachable(f"cannot reach the server: {cause}", not never_up) from None
 
     def _gives_up(self, state: RetryCallState) -> bool:
         """A server that seems dead gets one attempt a request, until it answers one."""
@@ -126,6 +131,7 @@ class Endpoint:
         with self._lock:
             if state.attempt_number >= attempts:
                 self._given_up += 1
+                self.gone = isinstance(error, Unreachable) and self._given_up >= _DEAD_AFTER
             return state.attempt_number >= attempts or self._given_up >= _DEAD_AFTER
 
     def _sleep(self, seconds: float) -> None:
@@ -146,6 +152,18 @@ class Endpoint:
         """httpx logs each URL with its query."""
         record.msg, record.args = self.address.redact(record.getMessage()), ()
         return True
+
+
+def _limited(streaming: AbstractContextManager[httpx.Response]) -> httpx.Response:
+    """The whole response, unless it grows past the limit."""
+    with streaming as response:
+        content = bytearray()
+        for chunk in response.iter_bytes():
+            content += chunk
+            if len(content) > REPLY_BYTES:
+                raise BackendError(f"the server's reply is over the limit of {REPLY_BYTES // 2**20} MiB")
+    headers = [pair for pair in response.headers.multi_items() if pair[0] != "content-encoding"]
+    return httpx.Response(response.status_code, headers=headers, content=bytes(content))
 
 
 def _error(state: RetryCallState) -> BaseException | None:

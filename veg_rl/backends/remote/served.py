@@ -15,6 +15,7 @@ from veg_rl.backends.remote.endpoint import Endpoint, Json, Refused
 from veg_rl.backends.remote.replies import ChatReply
 from veg_rl.errors import BackendError, InputError
 from veg_rl.images import UnusableImage
+from veg_rl.limits import REPLY_CHARACTERS
 from veg_rl.protocol import Failure
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,13 @@ def overflows(error: Refused) -> bool:
 
 
 class ServedModel:
-    def __init__(self, base_url: str, name: str, key_variable: str, concurrency: int) -> None:
+    def __init__(
+        self, base_url: str, name: str, key_variable: str, concurrency: int, timeout: float | None = None
+    ) -> None:
         if concurrency < 1:
             raise InputError(f"concurrency must be at least 1, not {concurrency}")
         self.name = name
-        self._endpoint = Endpoint(Address(base_url, key_variable), concurrency)
+        self._endpoint = Endpoint(Address(base_url, key_variable), concurrency, timeout)
         self._pool = ThreadPoolExecutor(concurrency, "veg-rl-server")
         self._prefixes = ["/v1", ""]  # until one of them has answered
         self._cards: dict[str, Json] = {}
@@ -80,6 +83,8 @@ class ServedModel:
             raise BackendError(f"the server's reply is not a chat completion (at {where!r})") from None
         if reply.choice.finish_reason in ("abort", "error", "content_filter"):
             raise BackendError(f"the server broke off its reply: {reply.choice.finish_reason}")
+        if len(reply.choice.message.text) > REPLY_CHARACTERS:
+            raise BackendError(f"the model's reply is over the limit of {REPLY_CHARACTERS:,} characters")
         with self._lock:
             for key, count in reply.counts.items():
                 if count is not None:
@@ -96,6 +101,10 @@ class ServedModel:
                 return Failure(str(error))
 
         return list((self._pool.map if len(requests) > 1 else map)(isolated, requests))
+
+    @property
+    def gone(self) -> bool:
+        return self._endpoint.gone
 
     def usage(self) -> dict[str, int | None]:
         with self._lock:

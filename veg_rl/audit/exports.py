@@ -1,0 +1,116 @@
+"""A run's tables, figures and records, in forms that other tools take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from veg_rl.audit.folder import Run
+from veg_rl.audit.settings import Thresholds
+from veg_rl.audit.summary import summarise
+from veg_rl.audit.summary_tables import all_tables
+from veg_rl.audit.table_formats import FORMATS, csv_text
+from veg_rl.errors import InputError
+from veg_rl.files import check_writable, make_folder, write_text
+from veg_rl.images import Box
+
+if TYPE_CHECKING:
+    import pandas
+
+_OF_A_STEP = ("before", "after", "dm_real", "dm_cf", "veg", "saturated")
+_CALL_COLUMNS = (
+    "id",
+    "image",
+    "group",
+    "reading",
+    "position",
+    "turn",
+    *Box._fields,
+    "error",
+    "dropped",
+    *_OF_A_STEP,
+)
+
+
+def export(folder: str | Path, out: str | Path | None = None, **thresholds: float | None) -> list[Path]:
+    """Write each table as CSV, Markdown and LaTeX, each figure as SVG, and the records as two CSV files.
+
+    They go to `out`, by default `export/` in the run folder. Keywords are as for `report`.
+    """
+    from veg_rl.audit.pages.writing import charts_of
+
+    run = Run.open(folder)
+    out = run.folder / "export" if out is None else Path(out)
+    check_writable(out)
+    chosen = run.thresholds(**thresholds)
+    summary = summarise(run, chosen)
+    texts = {t.name + suffix: write(t) for t in all_tables(summary) for suffix, (_, write) in FORMATS.items()}
+    texts |= {f"{chart.name}.svg": chart.svg() for chart in charts_of(run, summary)}
+    for per in ("item", "call"):
+        columns, rows = _records(run, chosen, per)
+        texts[f"{per}s.csv"] = csv_text([columns, *([row.get(name) for name in columns] for row in rows)])
+    make_folder(out)
+    for name, text in texts.items():
+        write_text(out / name, text)
+    return [out / name for name in texts]
+
+
+def records_frame(
+    folder: str | Path, per: Literal["item", "call"] = "item", **thresholds: float | None
+) -> "pandas.DataFrame":
+    """A row for each item, or for each call of the tool arm. What is missing is NA, as is all of a failed item."""
+    import pandas
+
+    run = Run.open(folder)
+    columns, rows = _records(run, run.thresholds(**thresholds), per)
+    return pandas.DataFrame(rows, columns=columns).convert_dtypes(convert_integer=False)
+
+
+def _records(run: Run, thresholds: Thresholds, per: str) -> tuple[list[str], list[dict[str, Any]]]:
+    if per == "call":
+        return list(_CALL_COLUMNS), list(_calls(run, thresholds))
+    if per != "item":
+        raise InputError(f"rows are per item or per call, not per {per!r}")
+    rows = list(_items(run, thresholds))
+    return list(dict.fromkeys(name for row in rows for name in row)), rows
+
+
+def _items(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
+    for record in (*run.records, *run.failures):
+        sample = record.sample
+        row: dict[str, Any] = {"id": sample.id, "image": record.image, "category": sample.category}
+        row |= {"question": sample.question.text, "gold": sample.answer, "error": record.error}
+        for name, arm in record.arms.items() if record.error is None else ():
+            path = arm.trajectory
+            own = {
+                "answer": path.answer,
+                "correct": bool(record.correct(name)),
+                "calls": len(path.calls),
+                "ending": str(path.ending),
+            }
+            row |= {f"{name}_{key}": value for key, value in own.items()}
+        if record.error is None and run.manifest.probed:
+            diagnosis = record.diagnosis(thresholds)
+            row |= {
+                "group": str(diagnosis.group),
+                "reading": _reading(sample.free_text),
+                "g0": diagnosis.gaps[0],
+            }
+            row |= {"v_max": diagnosis.v_max, "poer": diagnosis.poer}
+        yield row
+
+
+def _calls(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
+    for record in run.records:
+        diagnosis = record.diagnosis(thresholds) if run.manifest.probed else None
+        for index, call in enumerate(record.arms["tool"].trajectory.calls):
+            row: dict[str, Any] = {"id": record.sample.id, "image": record.image, "position": index + 1}
+            row |= {"turn": call.turn, "error": call.error, "dropped": call.dropped}
+            row |= call.box._asdict() if call.box else {}
+            if diagnosis:
+                row |= {"group": str(diagnosis.group), "reading": _reading(record.sample.free_text)}
+                row |= {name: getattr(diagnosis.steps[index], name) for name in _OF_A_STEP}
+            yield row
+
+
+def _reading(free_text: bool) -> str:
+    return "likelihood" if free_text else "gap"

@@ -1,0 +1,96 @@
+"""Small copies of what the model saw: as large, and for as many items, as the page has room for."""
+
+import base64
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from veg_rl.errors import InputError
+from veg_rl.images import Photo, Size, View
+
+_SIDES = ((720, 224), (512, 160), (384, 112), (288, 80))  # of a whole photo, and of a crop
+_BYTES_A_PIXEL = 0.2  # a guess, in base64; it only chooses among the sides
+_LOSSLESS = 128  # up to this side, an image that is shown at its own size keeps every pixel
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+def pictures(
+    examples: Sequence[Mapping[str, Any]], room: float, folders: Sequence[Path]
+) -> dict[View, str | None]:
+    """WebP in base64, or None if the file is gone or has changed. Views past the room are left out.
+
+    A file that is not where it was is looked for in `folders`.
+    """
+    by_photo: dict[Photo, dict[View, None]] = {}
+    for example in _groups_in_turn(examples):
+        by_photo.setdefault(example["image"].photo, {}).update(dict.fromkeys(_views_in(example)))
+    photos = [list(views) for views in by_photo.values()]
+    fitting = (s for s in _SIDES if _BYTES_A_PIXEL * sum(_small(v, s).area for v in chain(*photos)) <= room)
+    sides = next(fitting, _SIDES[-1])
+
+    made: dict[View, str | None] = {}
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for start in range(0, len(photos), 2 * _THREADS):
+            batch = photos[start : start + 2 * _THREADS]
+            for own in threads.map(lambda views: _of_one_photo(views, sides, folders), batch):
+                if (room := room - sum(len(text or "") + 4 for text in own.values())) < 0:
+                    return made
+                made |= own
+    return made
+
+
+def _groups_in_turn(examples: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """So that a rare group has its pictures when the room runs out."""
+    groups: dict[object, list[Mapping[str, Any]]] = {}
+    for example in examples:
+        groups.setdefault(tuple((r["group"], r["correct"]) for r in example["rollouts"]), []).append(example)
+    return filter(None, chain(*zip_longest(*groups.values())))
+
+
+def _views_in(example: Mapping[str, Any]) -> Iterator[View]:
+    yield example["image"]
+    for call in (call for rollout in example["rollouts"] for call in rollout["calls"]):
+        yield from chain(call["views"], *(swap["views"] for swap in call["swaps"]))
+
+
+def _small(view: View, sides: tuple[int, int]) -> Size:
+    scale = min(1, sides[view.size != view.photo.size] / max(view.size))
+    return Size(*(max(1, round(side * scale)) for side in view.size))
+
+
+def _of_one_photo(
+    views: list[View], sides: tuple[int, int], folders: Sequence[Path]
+) -> dict[View, str | None]:
+    photo = _found(views[0].photo, folders)
+    return {view: photo and _encoded(view, photo, _small(view, sides), folders) for view in views}
+
+
+def _encoded(view: View, photo: Photo, size: Size, folders: Sequence[Path]) -> str | None:
+    made = view.made and _found(view.made, folders)
+    if view.made and not made:
+        return None
+    try:
+        image = replace(view, photo=photo, made=made, size=size).render()
+    except InputError:
+        return None
+    exact = size == view.size and max(size) <= _LOSSLESS
+    image.save(file := io.BytesIO(), "WEBP", lossless=exact, quality=0 if exact else 60, method=1)
+    return base64.b64encode(file.getbuffer()).decode()
+
+
+def _found(photo: Photo, folders: Sequence[Path]) -> Photo | None:
+    """By its content: another file of that name would show a crop that the model never saw."""
+    parts = Path(photo.path).parts
+    elsewhere = (folder.joinpath(*parts[start:]) for folder in folders for start in range(1, len(parts)))
+    for path in chain([Path(photo.path)], elsewhere):
+        try:
+            if (found := Photo.open(path)).digest == photo.digest:
+                return found
+        except InputError:
+            continue
+    return None
