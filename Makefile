@@ -3,7 +3,7 @@ SEED ?= 0
 BIN := .venv/bin
 VLLM := .venv-vllm
 
-.PHONY: demo test test-slow test-vllm lint
+.PHONY: demo test test-slow test-vllm test-release fuzz lint
 
 demo: .venv/installed
 	$(BIN)/veg-rl demo --out runs/demo-$(SEED) --seed $(SEED)
@@ -12,7 +12,7 @@ demo: .venv/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# The whole demo, the recipe with no arguments, and a pretrained model from the hub.
+# The whole demo, the recipe with no arguments, a pretrained model from the hub, and simulated audits.
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
 
@@ -20,6 +20,15 @@ test-slow: .venv/installed
 # Bytecode is kept, for each of its many processes imports all of vLLM.
 test-vllm: $(VLLM)/installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -m vllm -rP tests/test_vllm*.py
+
+# The demo and an audit, from a wheel and from the repository's last commit, each in a new environment.
+test-release:
+	PYTHON=$(PYTHON) tests/release.sh wheel
+	PYTHON=$(PYTHON) tests/release.sh git
+
+CASES ?= 5000
+fuzz: .venv/installed
+	FUZZ_CASES=$(CASES) $(BIN)/pytest --numprocesses auto tests/test_fuzz.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -8,22 +8,20 @@ It needs free disk of about twice the table's size, and deletes what it wrote. I
 import argparse
 import base64
 import io
-import json
 import math
 import os
 import resource
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 from photos import picture
+from scripted_server import CALL, serving
 
 from veg_rl.audit import run_audit
 from veg_rl.data import load_samples
@@ -31,10 +29,6 @@ from veg_rl.protocol import Completion, Generate, Score, Scores
 
 SIDE = 4032  # of HR-Bench 4K's images
 BUDGET_MIB = 1024
-ZOOM = {
-    "name": "image_zoom_in_tool",
-    "arguments": {"bbox_2d": [200, 200, 400, 400], "label": "", "img_idx": 0},
-}
 
 
 class Renderer:
@@ -49,8 +43,7 @@ class Renderer:
     def generate(self, requests: Sequence[Generate]) -> list[Completion]:
         self._render(requests)
         zooms = (r.conversation.tools and len(r.conversation.views) == 1 for r in requests)
-        call = f"<tool_call>\n{json.dumps(ZOOM)}\n</tool_call>"
-        return [Completion(call if zoom else "<answer>A</answer>") for zoom in zooms]
+        return [Completion(CALL if zoom else "<answer>A</answer>") for zoom in zooms]
 
     def score(self, requests: Sequence[Score]) -> list[Scores]:
         self._render(requests)
@@ -60,31 +53,6 @@ class Renderer:
         for view in dict.fromkeys(view for request in requests for view in request.conversation.views):
             view.render()
             self.rendered += 1
-
-
-class Server(BaseHTTPRequestHandler):
-    """The same model behind /chat/completions. Every request brings its images again."""
-
-    protocol_version = "HTTP/1.1"
-
-    def do_POST(self) -> None:
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        zooms = b'"tools"' in body and b"<tool_call>" not in body
-        text = f"<tool_call>\n{json.dumps(ZOOM)}\n</tool_call>" if zooms else "<answer>A</answer>"
-        listed = [{"token": letter, "logprob": math.log(0.25)} for letter in "ABCD"]
-        choice = {
-            "message": {"content": text},
-            "finish_reason": "stop",
-            "logprobs": {"content": [listed[0] | {"top_logprobs": listed}]},
-        }
-        reply = json.dumps({"choices": [choice]}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    def log_message(self, *_: Any) -> None:
-        pass
 
 
 def write(table: Path, size: float, rows_per_image: int) -> str:
@@ -150,9 +118,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
         table = Path(folder, "hr_bench_4k.tsv")
         measure(write, table, flags.gigabytes * 1e9, flags.rows_per_image)
-        with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            url = f"http://127.0.0.1:{server.server_port}/v1"
+        with serving() as (url, _):
             peaks = measure(load, table), measure(audit, table), measure(served, table, url)
         return int(max(peaks) > BUDGET_MIB)
 

@@ -4,7 +4,7 @@
 
 ours   the whole probe, from the image files and with nothing cached
 plain  one full forward pass a reading, in batches. Its inputs are made before the clock starts
-floor  each distinct image through the vision tower, and as many tokens as are distinct through the language model
+floor  each distinct image through the vision tower, and each distinct token through the language model
 """
 
 import argparse

@@ -29,7 +29,7 @@ DTYPE = "bfloat16" if DEVICE == "cuda" else "float32"
 TURN_TOKENS = 60
 WORDS = ["the", "sign", "door", "left", "right", "small", "red", "near", "look", "there", "maybe", "closer"]
 OPTIONS = ("north", "south", "east", "west")
-# Qwen3-VL-8B's own measures, and the same with every width cut so: (layers, width, vision layers, vision width).
+# Qwen3-VL-8B's own measures, then narrower and shallower: layers, width, vision layers, vision width.
 QWENS = {"8b": (36, 4096, 27, 1152), "quarter": (4, 1024, 4, 288), "sixteenth": (4, 256, 4, 72)}
 SHAPES = [*QWENS, "demo", "smolvlm"]
 _seeds = itertools.count()

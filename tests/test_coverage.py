@@ -26,7 +26,7 @@ NAMES = [f"{image:03}" for image in range(IMAGES) for _ in range(QUESTIONS)]
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    """A real run with a record of each habit. Their gold letter is the same, so any can stand for any item."""
+    """A real run with a record of each habit. All have one gold letter, so any can stand for any item."""
     folder = tmp_path_factory.mktemp("planted")
     kinds = [kind for habit in HABITS for kind in [habit] * 4]
     audit(Planted(), make_samples(folder / "items", kinds)[::4], folder / "run", corruptions="random_crop")

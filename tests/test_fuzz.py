@@ -6,13 +6,15 @@
 import copy
 import json
 import os
+import signal
 from contextlib import suppress
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scripted import OPTIONS, QUESTION, call
@@ -28,11 +30,6 @@ from veg_rl.gating.proxy.history import History, Unjudged
 from veg_rl.images import Box
 
 CASES = int(os.environ.get("FUZZ_CASES", 0))
-fuzz = (
-    settings(max_examples=CASES, derandomize=False, deadline=4000, report_multiple_bugs=True)
-    if CASES
-    else settings(max_examples=40)
-)
 FILES = sorted((Path(loading.__file__).parent / "dialects").glob("*.yaml"))
 DIALECTS = [load_dialect(path.stem) for path in FILES]
 PIECES = [
@@ -91,6 +88,34 @@ ODD = st.sampled_from(
 )
 
 
+class Slow(Exception):
+    pass
+
+
+def fuzz(*strategies):
+    def give_up(*_):
+        raise Slow("a case took over 3 seconds")
+
+    def decorate(test):
+        @wraps(test)
+        def limited(*arguments, **keywords):
+            signal.signal(signal.SIGALRM, give_up)
+            signal.alarm(3)
+            try:
+                test(*arguments, **keywords)
+            finally:
+                signal.alarm(0)
+
+        if not CASES:
+            return settings(max_examples=40)(given(*strategies)(test))
+        # Shrinking a slow case would take that long at every step.
+        return settings(max_examples=CASES, derandomize=False, phases=[Phase.generate])(
+            given(*strategies)(limited)
+        )
+
+    return decorate
+
+
 @st.composite
 def damaged(draw, text):
     """With pieces put in, cut out or repeated."""
@@ -133,8 +158,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@fuzz
-@given(st.sampled_from(DIALECTS), st.data())
+@fuzz(st.sampled_from(DIALECTS), st.data())
 def test_calls(dialect, data):
     syntax = dialect.call
     texts = damaged(write_call(syntax, (0, 0, 1, 1)))
@@ -149,8 +173,7 @@ def test_calls(dialect, data):
             assert made.box.overlap(QUESTION.photo.box) == 1 and min(made.views[0].size) > 0
 
 
-@fuzz
-@given(
+@fuzz(
     st.sampled_from(DIALECTS),
     st.sampled_from(
         ["<think>So.</think><answer>B. south</answer>", "\\boxed{\\text{B}}", "The answer is (B), not A."]
@@ -193,8 +216,7 @@ ROWS = [
 TABLE = 'id,image,question,A,B,answer,boxes\n1,a.png,"Which, then?",north,south,B,"[[1, 2, 30, 40]]"\n'
 
 
-@fuzz
-@given(
+@fuzz(
     st.tuples(st.just("a.jsonl"), st.sampled_from(ROWS).flatmap(broken))
     | st.tuples(st.just("a.csv"), damaged(TABLE)),
     st.sampled_from(["utf-8", "utf-16"]),
@@ -215,8 +237,7 @@ def test_data_files(folder, file, encoding):
         ).encode()
 
 
-@fuzz
-@given(
+@fuzz(
     st.sampled_from([yaml.safe_load(path.read_text()) for path in FILES]).flatmap(
         lambda content: broken(content, yaml.safe_dump)
     )
@@ -259,8 +280,7 @@ REQUEST = {
 }
 
 
-@fuzz
-@given(st.sampled_from(DIALECTS), broken(REQUEST))
+@fuzz(st.sampled_from(DIALECTS), broken(REQUEST))
 def test_proxy_requests(dialect, text):
     with suppress(Unjudged):
         history = History.of(text.encode(errors="surrogatepass"), dialect)

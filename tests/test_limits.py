@@ -75,7 +75,7 @@ def test_yaml_whose_aliases_multiply(tmp_path):
 @pytest.mark.parametrize("limit", ["endpoint.REPLY_BYTES", "served.REPLY_CHARACTERS"])
 def test_a_reply_that_is_too_long_fails_its_item(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(f"veg_rl.backends.remote.{limit}", 50_000)
-    model = Fixed(lambda chat: "x" * 60_000 if "uses 0" in chat.text else call())
+    model = Fixed(lambda chat: "x" * 60_000 if len(chat.images) == 2 else call())
     with serving(model, "chat") as server, pytest.raises(BackendError, match="reply is over the limit"):
         run_audit(
             "m",

@@ -47,8 +47,9 @@ def words(tmp_path_factory):
 def unbroken(words, tmp_path_factory):
     from veg_rl.cli import main
 
+    out = tmp_path_factory.mktemp("run")
     with serving(Speaker()) as server:
-        assert main(words(server, out := tmp_path_factory.mktemp("run"))) == 0
+        assert main(words(server, out)) == 0
     return figures(out)
 
 

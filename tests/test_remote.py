@@ -224,14 +224,14 @@ def test_a_server_that_refuses_to_score_can_still_generate(refuses):
         assert backend.score([slot()]) == [Failure("the server gives no log-probabilities")]
 
 
-@pytest.mark.parametrize("faults", [3, 12])
+@pytest.mark.parametrize("faults", [3, 16])
 def test_a_busy_vllm_is_never_taken_for_a_lesser_server(faults):
     with serving(Model(), faults=[HttpError(503)] * faults) as server:
         try:
             with closing(connect(server.url, "m", slot())) as backend:
                 assert (faults, backend.describe()["scores"]) == (3, "exact")
         except InputError as error:
-            assert (faults, "503" in str(error)) == (12, True)
+            assert (faults, "503" in str(error)) == (16, True)
 
 
 # Generating
@@ -502,7 +502,7 @@ def test_passing_faults_are_retried_and_others_are_not():
 
 def test_a_server_that_seems_dead_gets_one_attempt_a_request_until_it_recovers():
     with connected("chat") as (backend, server):
-        server.faults += [HttpError(503)] * (5 + 5 + 1 + 1)
+        server.faults += [HttpError(503)] * (7 + 7 + 1 + 1)
         assert [type(speak(backend)) for _ in range(5)] == [Failure] * 4 + [Completion]
         server.faults += [HttpError(503)] * 4
         assert speak(backend).finished

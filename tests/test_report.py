@@ -139,7 +139,9 @@ def test_every_figure_leads_to_its_examples(opened, run):
         for figure, mark, items in expected:
             links = page.locator(f"{figure} svg a")
             targets = [link.get_attribute("xlink:href") for link in links.all()]
-            links.nth(targets.index(list(dict.fromkeys(targets))[mark])).click(force=True)
+            links.nth(max(i for i, t in enumerate(targets) if t == [*dict.fromkeys(targets)][mark])).click(
+                force=True
+            )
             expect(page.locator("#count")).to_contain_text(f"{len(items)} of 10")
             assert listed(page) == items
         page.locator("#calls svg a").nth(1).click(force=True)  # the crop that misled
@@ -159,7 +161,8 @@ def test_the_viewer_shows_boxes_crops_beliefs_and_the_reason(opened, run):
         assert [(box["x"] - frame["x"]) / frame["width"], box["height"] / frame["height"]] == approx(
             [0.2, 0.2], abs=0.01
         )
-        middle = """async (image) => { await image.decode(); const c = new OffscreenCanvas(9, 9).getContext('2d');
+        middle = """async (image) => { await image.decode();
+            const c = new OffscreenCanvas(9, 9).getContext('2d');
             c.drawImage(image, 0, 0); return [...c.getImageData(4, 4, 1, 1).data].slice(0, 3) }"""
         colours = [image.evaluate(middle) for image in page.locator(".crops").first.locator("img").all()]
         assert [colour == [255, 0, 255] for colour in colours] == [True, False, False, False]
@@ -262,5 +265,6 @@ def test_a_cell_stays_text_in_a_spreadsheet_and_in_markdown(text):
 def test_a_cell_stays_text_in_latex():
     table = Table("T", ["", "V %"], [[r"[x] \input{a} 5% & $_^^5c", "+1.0 [-2.0, +3.0]"]])
     assert as_latex(table).splitlines()[4] == (
-        r"{[x] \textbackslash{}input\{a\} 5\% \& \$\_\textasciicircum{}\textasciicircum{}5c} & $+1.0\ [-2.0,\ +3.0]$ \\"
+        r"{[x] \textbackslash{}input\{a\} 5\% \& \$\_\textasciicircum{}\textasciicircum{}5c}"
+        r" & $+1.0\ [-2.0,\ +3.0]$ \\"
     )

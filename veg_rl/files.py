@@ -15,6 +15,13 @@ from veg_rl.errors import InputError, brief
 from veg_rl.limits import SETTINGS_BYTES, check_nesting, too_deep
 
 
+class _SafeLoader(yaml.SafeLoader):
+    """JSON writes an emoji as two escapes, which PyYAML leaves as two halves that no file can hold."""
+
+    def construct_scalar(self, node: Any) -> str:
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, as PowerShell writes it."""
     try:
@@ -43,7 +50,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over the limit of {SETTINGS_BYTES // 2**20} MiB")
     text = read_text(path)
     try:
-        content = yaml.safe_load(text)
+        content = yaml.load(text, _SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None

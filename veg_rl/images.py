@@ -5,6 +5,7 @@ content, and a record says exactly what the model saw.
 """
 
 import hashlib
+import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from veg_rl.errors import InputError, brief
 from veg_rl.limits import IMAGE_PIXELS
 
-_DECODED_BYTES = 256 * 2**20  # two photos of 7680 x 4320, or four of 4032 x 4032
+# By default, two photos of 7680 x 4320, or eight of 3840 x 2160.
+_DECODED_BYTES = int(os.environ.get("VEG_RL_DECODED_MIB") or 256) * 2**20
 _GREY = (128, 128, 128)
 # Pillow suspects a bomb from 89 megapixels, which aerial photos pass. It has only this global setting.
 if Image.MAX_IMAGE_PIXELS is not None:

@@ -7,7 +7,6 @@ from veg_rl.agent.letters import picked
 from veg_rl.matching import normalised
 from veg_rl.nouns import Question
 
-_TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 _BOX = "\\boxed{"
 _TEX_TEXT = re.compile(r"\\(?:text\w*|math(?:rm|bf))\{([^{}]*)\}")
 _ANNOUNCED = re.compile(
@@ -36,8 +35,9 @@ def parse_answer(form: AnswerForm, text: str, question: Question) -> str | None:
     # A thought that was never closed concludes nothing.
     span = _inside(form, rest) if stated else text.partition("<think>")[0]
     announced = bool(stated) and not form.suffix
-    if tagged := _TAGGED.findall(span):
-        span, announced = tagged[-1], False
+    _, opened, tagged = span.rpartition("</answer>")[0].rpartition("<answer>")
+    if opened:
+        span, announced = tagged.partition("</answer>")[0], False
     if _BOX in span:
         span, announced = _braced(span.rpartition(_BOX)[2]), False
     *before, span = _ANNOUNCED.split(_TEX_TEXT.sub(r"\1", span).replace("\\ ", " "))

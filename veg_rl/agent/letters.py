@@ -21,7 +21,7 @@ _FURTHER = (
     re.compile(r"\A\W*([A-Z])(?! ?\w)"),
     re.compile(r"\A.*\b(?:or|and) \(?([A-Z])\b"),
     re.compile(r"\A.*\b([A-Z])[.):](?!\w)"),
-    re.compile(r"\n\s*\(?([A-Z])[.)] "),
+    re.compile(r"\n[^\S\n]*\(?([A-Z])[.)] "),
 )
 _SECOND_THOUGHT = re.compile(r"\b(?:actually|wait|instead|rather|correction|maybe)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"\W*(?:is|does|seems|looks|would|can)[^.\n]*(?:not|n't|incorrect|wrong)\b")

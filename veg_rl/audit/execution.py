@@ -69,7 +69,7 @@ def work_through(
 
 
 def _advice(out: Path) -> str:
-    return f"Look at the model's or the server's log. {out} keeps what is finished, and the same command resumes."
+    return f"See the server's log, if any. {out} keeps what is finished, and the same command resumes."
 
 
 def _task(work: Workload, manifest: Manifest, sample: Sample, failed: Record | None) -> Task[Record]:

@@ -57,7 +57,7 @@ def export(folder: str | Path, out: str | Path | None = None, **thresholds: floa
 def records_frame(
     folder: str | Path, per: Literal["item", "call"] = "item", **thresholds: float | None
 ) -> "pandas.DataFrame":
-    """A row for each item, or for each call of the tool arm. What is missing is NA, as is all of a failed item."""
+    """A row for each item, or for each call of the tool arm. What is missing is NA."""
     import pandas
 
     run = Run.open(folder)

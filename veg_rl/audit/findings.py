@@ -58,7 +58,8 @@ def trajectory(summary: Mapping[str, Any]) -> str | None:
 
 
 def _of_the_tool(summary: Mapping[str, Any]) -> str:
-    return f"the {'gold crop' if summary['crops'] == 'gold' else 'tool'} {_effect(summary['policy'], 'ate')} accuracy"
+    subject = "gold crop" if summary["crops"] == "gold" else "tool"
+    return f"the {subject} {_effect(summary['policy'], 'ate')} accuracy"
 
 
 def _of_the_pixels(summary: Mapping[str, Any]) -> str:

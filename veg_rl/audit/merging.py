@@ -58,7 +58,7 @@ def _whole(runs: Sequence[Run]) -> Manifest:
         counts.add(shard.count)
         if changed := differences(ours, theirs) + ["the number of shards"] * (len(counts) > 1):
             raise InputError(
-                f"{first.folder} and {run.folder} are of different audits: they differ in {', '.join(changed[:3])}"
+                f"{first.folder} and {run.folder} are of two audits, which differ in {changed[0]}"
             )
         given[shard.index] += 1
     (count,) = counts

@@ -81,7 +81,7 @@ class Probe:
         return Evidence(tuple(readings), ((),) * seen)
 
     def counterfactuals(self, count: int, seed: int, only: Collection[int] | None = None) -> Task[Evidence]:
-        """Read each call's checkpoint, or those of `only` these, with `count` other crops in place of its own."""
+        """Read after each call, or `only` these, with `count` other crops in place of its own."""
         checkpoints = [self.trajectory.until(index + 1) for index in range(self.trajectory.seen)]
         swaps = [
             _swaps(at.calls[-1], count, seed_for(seed, index + 1)) if only is None or index in only else []

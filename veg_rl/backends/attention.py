@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 class Store:
-    """For each name, a tensor with a row for each slot. It grows when needed, to `capacity` if that will do."""
+    """For each name, a tensor with a row for each slot. It grows past `capacity` only if it must."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -104,9 +104,9 @@ class _Group:
         self._mask: torch.Tensor | None = None
 
     def attend(self, query: torch.Tensor, stored: torch.Tensor, scale: float | None) -> torch.Tensor:
-        pairs = stored.index_select(0, self._paths).unflatten(0, (self._count, self._length))
+        pairs = stored.index_select(0, self._paths).view(self._count, self._length, *stored.shape[1:])
         key, value = pairs.permute(2, 0, 3, 1, 4)  # each [span, head, token, dimension]
-        query = query.index_select(0, self._queries).unflatten(0, (self._count, self.width)).transpose(1, 2)
+        query = query.index_select(0, self._queries).view(self._count, -1, *query.shape[1:]).transpose(1, 2)
         sharing = query.size(1) // key.size(1)
         if not self._masked:
             key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))

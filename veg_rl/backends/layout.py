@@ -27,7 +27,7 @@ class Layout:
         return np.split(places, np.cumsum(counts))[:-1]
 
     def positions(self, row: Encoded) -> Ints:
-        """[axis, token]. Qwen has three axes, on which an image is a grid and so is shorter than its tokens."""
+        """[axis, token]. Qwen has three axes, on which an image is a grid, shorter than its tokens."""
         steps = np.arange(len(row.ids))
         if self._rope_index is None:
             return steps[None]

@@ -35,7 +35,7 @@ _TOO_LARGE = Failure("out of GPU memory, even alone; lower --max-pixels or --max
 class TransformersBackend:
     """It keeps what it has computed, so it serves one set of weights: make a new one after an update.
 
-    `cache_gib` caps what it keeps: by default at half the GPU's free memory, or 2 GiB. With 0 it keeps nothing.
+    `cache_gib` caps what it keeps: by default at half the GPU's free memory, or 2 GiB. 0 shares nothing.
     """
 
     def __init__(

@@ -64,7 +64,8 @@ class SharedPasses:
     ) -> list[list[int]]:
         self._tree.release()
         waiting = self._in_order(prompts)
-        keys, filled = {row.encoded: row.keys for row in waiting}, {}
+        keys = {row.encoded: row.keys for row in waiting}
+        filled: dict[Encoded, Ints] = {}
         while waiting:
             filled |= self._advance(waiting, within_capacity=False)
         paths = [filled[prompt] for prompt in prompts]
@@ -104,7 +105,8 @@ class SharedPasses:
     def _advance(self, waiting: deque[_Row], *, within_capacity: bool) -> dict[Encoded, Ints]:
         """Take one pass's worth of rows, compute what is new in them, and give their paths."""
         self._images.prepare(view for row in waiting for view in row.encoded.views)
-        tree, paths, fresh, tokens = self._tree, {}, [], 0
+        paths: dict[Encoded, Ints] = {}
+        tree, fresh, tokens = self._tree, [], 0
         with self._forgetting_on_error():
             while waiting:
                 row = waiting[0]

@@ -74,7 +74,7 @@ class ImageInputs:
             embeddings = torch.split(embeddings, tiles)
         levels = [embeddings]
         for level in output.get("deepstack_features") or ():  # in one piece, in transformers 5.17
-            levels.append(level.split(list(map(len, embeddings))) if torch.is_tensor(level) else level)
+            levels.append(torch.split(level, list(map(len, embeddings))) if torch.is_tensor(level) else level)
         grids = pixels.get("image_grid_thw", [None] * len(views))
         for index, view in enumerate(views):
             # Cloned, because a slice would keep its whole batch alive.

@@ -28,6 +28,7 @@ COLUMNS = {
     "subcategory": ("subcategory", "cycle_category", "l2_category"),
     "hint": ("hint",),
 }
+_LONGEST_JSON5 = 2**14  # characters; that parser is slow
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\0": None, "\ufeff": None, "\u200b": None})
 
 
@@ -113,7 +114,7 @@ def listed(value: Any) -> Any:
     """The list or object that a text cell spells out, in JSON or as Python prints it. Else the cell."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for parser in (json, json5):
+    for parser in (json, json5) if len(value) <= _LONGEST_JSON5 else (json,):
         try:
             return parser.loads(value, parse_int=_as_written, parse_float=_as_written)
         except (ValueError, RecursionError):

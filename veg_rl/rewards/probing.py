@@ -52,7 +52,7 @@ def known_gaps(diagnosis: Diagnosis) -> list[float]:
 def in_full(count: int, every: int, step: int) -> list[bool]:
     """Which of a batch's rollouts get every counterfactual, for the logs.
 
-    They are chosen before they are played: a mean VEG over the calls that could earn would flatter any policy.
+    They are chosen beforehand: a mean VEG over the calls that could earn would flatter any policy.
     """
     every = min(every, count)
     return [(index - step) % every == 0 for index in range(count)]

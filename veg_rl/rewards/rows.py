@@ -57,7 +57,7 @@ class Rows:
 
 
 def _fork(trunk: Encoded, branch: Branch, layout: Layout) -> int | None:
-    """Where the branch's own tokens begin, if they are all text. They take in the one that predicts its first."""
+    """Where the branch's own tokens begin, if all are text. They take in the one before its targets."""
     fork = min(common_length(np.array(trunk.ids), np.array(branch.row.ids)), branch.targets.start - 1)
     same_images = branch.row.views == trunk.views[: len(branch.row.views)]
     return fork if same_images and layout.image_token not in branch.row.ids[fork - 1 :] else None
@@ -66,7 +66,7 @@ def _fork(trunk: Encoded, branch: Branch, layout: Layout) -> int | None:
 def _branching(
     rows: Sequence[Encoded], ends: dict[int, tuple[int, int]], layout: Layout
 ) -> dict[str, torch.Tensor]:
-    """Tokens after a trunk's end are made to follow its fork instead: they neither see nor count what is between."""
+    """Tokens after a trunk's end follow its fork instead: they neither see nor count what is between."""
     width = max(len(row.ids) for row in rows)
     own = [layout.positions(row) for row in rows]
     positions = np.stack([np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in own], 1)

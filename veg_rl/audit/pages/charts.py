@@ -76,7 +76,8 @@ def run_charts(summary: Figures, diagnoses: Sequence[tuple[str, Diagnosis]]) -> 
         Chart(
             "arms",
             "Accuracy in each arm",
-            "Direct has no tool. In the arms after it, every crop is replaced as it returns. A bar leads to its wrong answers.",
+            "Direct has no tool. In the arms after it, every crop is replaced as it returns. A bar leads to "
+            "its wrong answers.",
             lambda axes: _bars(axes, arms, "acc", RATE, "Accuracy, %"),
             link(only=examples.wrong_in("tool")),
         )
@@ -90,7 +91,8 @@ def run_charts(summary: Figures, diagnoses: Sequence[tuple[str, Diagnosis]]) -> 
         Chart(
             "groups",
             "How rollouts use the tool",
-            "Mode 1 calls without looking, Mode 2 looks without planning, and Calibrated uses a crop and stops in time.",
+            "Mode 1 calls without looking, Mode 2 looks without planning, and Calibrated uses a crop and "
+            "stops in time.",
             lambda axes: _bars(axes, groups, "share", RATE, "Share of rollouts, %"),
         )
     )
@@ -99,7 +101,8 @@ def run_charts(summary: Figures, diagnoses: Sequence[tuple[str, Diagnosis]]) -> 
             Chart(
                 "contributions",
                 "Where the tool's effect comes from",
-                "The bars sum to the policy-level effect. Groups are defined with the gold answer, so this describes; it is no causal estimate.",
+                "The bars sum to the policy-level effect. Groups are defined with the gold answer, so this "
+                "describes; it is no causal estimate.",
                 lambda axes: _bars(
                     axes, groups, "contribution", POINTS, "Tool minus direct, points of accuracy"
                 ),
@@ -113,7 +116,8 @@ def run_charts(summary: Figures, diagnoses: Sequence[tuple[str, Diagnosis]]) -> 
             Chart(
                 "budget",
                 "Accuracy against the call budget",
-                "A rollout that goes past the budget is given the answer that its reading led with there. Nothing was generated anew.",
+                "A rollout that goes past the budget is given the answer that its reading led with there. "
+                "Nothing was generated anew.",
                 lambda axes: _budget(axes, summary["budget"]),
                 link(only=examples.wrong_within(0)),
             )
@@ -130,7 +134,8 @@ def run_charts(summary: Figures, diagnoses: Sequence[tuple[str, Diagnosis]]) -> 
         Chart(
             "published",
             "For scale: the published audit on V*",
-            "Wang, Peng, Wei and Lu (arXiv 2608.06270), from a summary of the paper, and not reproduced here. Other items and prompts, so no ranking.",
+            "Wang, Peng, Wei and Lu (arXiv 2608.06270), from a summary of the paper, and not reproduced "
+            "here. Other items and prompts, so no ranking.",
             lambda axes: _published(axes, summary["groups"]),
         ),
     ]

@@ -67,7 +67,7 @@ def _of_one_photo(
     views: list[View], sides: tuple[int, int], folders: Sequence[Path]
 ) -> dict[View, str | None]:
     photo = _found(views[0].photo, folders)
-    return {view: photo and _encoded(view, photo, _small(view, sides), folders) for view in views}
+    return {view: _encoded(view, photo, _small(view, sides), folders) if photo else None for view in views}
 
 
 def _encoded(view: View, photo: Photo, size: Size, folders: Sequence[Path]) -> str | None:

@@ -68,7 +68,7 @@ class RemoteBackend(ABC):
             reply = self._sample(request, room)
 
         ids = reply.choice.token_ids
-        text = self._text(request, reply)
+        text = self._text(request, reply).encode(errors="replace").decode()  # JSON can hold half a character
         completion = Completion(text, reply.choice.finished, tuple(ids) if ids else None, reply.prompt_tokens)
         if request.stop and request.stop in text:
             completion = replace(

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from veg_rl.images import View
 _ENCODED_BYTES = 160 * 2**20
 _NAMES = 2**16
 # Threads of their own: the allocator keeps freed memory for each thread that has ever held a large image.
-_RENDERING = ThreadPoolExecutor(2, "render")
+_RENDERING = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "render")
 
 
 @cached(LRUCache(_ENCODED_BYTES, getsizeof=len), condition=threading.Condition())

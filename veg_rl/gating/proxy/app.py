@@ -12,7 +12,7 @@ from veg_rl.agent.loading import load_dialect
 from veg_rl.backends.remote.address import Address, read_key
 from veg_rl.errors import InputError, check_counts
 from veg_rl.gating.gate import Gate
-from veg_rl.gating.proxy.judging import Judge
+from veg_rl.gating.proxy.judging import Decider
 from veg_rl.gating.proxy.metrics import Metrics
 from veg_rl.gating.proxy.relay import Relay
 from veg_rl.gating.proxy.upstream import Upstream
@@ -46,7 +46,7 @@ def make_proxy(
     gate.mismatches(gate.model, spoken)
     upstream, metrics = Upstream(upstream_address(base_url)), Metrics(shadow=shadow)
     relay = Relay(
-        upstream, Judge(gate, spoken, upstream), metrics, read_key(KEY), max_body_mb * 2**20, shadow
+        upstream, Decider(gate, spoken, upstream), metrics, read_key(KEY), max_body_mb * 2**20, shadow
     )
 
     @asynccontextmanager

@@ -36,7 +36,7 @@ class Decision:
     reading: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
-class Judge:
+class Decider:
     def __init__(self, gate: Gate, dialect: Dialect, upstream: Upstream) -> None:
         self._gate, self._dialect, self._upstream = gate, dialect, upstream
         self._spellings: Spellings = TTLCache(256, ttl=600)  # the upstream may be replaced

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from veg_rl.gating.proxy.answering import answer
-from veg_rl.gating.proxy.judging import Judge
+from veg_rl.gating.proxy.judging import Decider
 from veg_rl.gating.proxy.metrics import Metrics
 from veg_rl.gating.proxy.upstream import Headers, Upstream, end_to_end
 
@@ -25,7 +25,7 @@ class Relay:
     """An ASGI app, since a framework's handler would go on working for a client that has hung up."""
 
     upstream: Upstream
-    judge: Judge
+    judge: Decider
     metrics: Metrics
     key: str
     max_body: int
