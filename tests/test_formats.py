@@ -37,7 +37,7 @@ def holds(new, old):
 
 def test_a_run_gives_its_figures_again(stored, caplog):
     old = json.loads((stored / "run" / "summary.json").read_text())
-    assert holds(report(stored / "run", image_root=stored / "items"), old | {"warnings": []})
+    assert holds(report(stored / "run", image_root=stored / "items"), old)
     assert "are gone" not in caplog.text
     assert compare(stored / "run", stored / "run")["n"] == 4 and len(records_frame(stored / "run")) == 5
 
@@ -63,7 +63,7 @@ def test_a_gate_loses_nothing_and_still_stops_a_sure_model(stored, monkeypatch):
     Image.new("RGB", (200, 200)).save(stored / "street.jpg")
     monkeypatch.setattr("scouts.belief", lambda *_: {"A": 0.015, "B": 0.985})
     with GatedAgent(gate, Scout()) as agent:
-        response = agent.answer(stored / "street.jpg", "Which way?", OPTIONS[:2])
+        response = agent.ask(stored / "street.jpg", "Which way?", OPTIONS[:2])
     assert (response.answer, response.stopped) == ("B", True)
 
 
