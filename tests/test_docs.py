@@ -2,18 +2,21 @@
 
 import json
 import re
+import shlex
 import shutil
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from scouts import Scout, trained
-from scripted import small_dialect
+from scripted import small_dialect, write_items
 from trl import GRPOConfig
 
 from veg_rl.agent.loading import load_dialect, remember_dialect
-from veg_rl.cli.flags import AUDIT, GATE_EVAL, GATE_SERVE, GATE_TRAIN
+from veg_rl.cli.commands import _parser
+from veg_rl.cli.flags import AUDIT, GATE_EVAL, GATE_SERVE, GATE_TRAIN, REPORT
 from veg_rl.rewards.config import VegConfig
 from veg_rl.rewards.flags import RecipeConfig
 
@@ -38,6 +41,45 @@ def test_the_python_runs_on_the_documented_item(page, leaves, checkpoint, tmp_pa
     for snippet in blocks(page, "python"):
         exec(snippet, {"model": "model", "dialect": dialect})
     assert Path("runs", leaves).exists()
+
+
+def commands(page):
+    """The words after `veg-rl` of each command in the page's shell blocks."""
+    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
+    return [shlex.split(line, comments=True) for line in re.findall(r"\bveg-rl ([^&\n]*)", text)]
+
+
+def test_every_command_parses():
+    assert len([_parser().parse_args(words) for page in PAGES for words in commands(page)]) > 15
+
+
+def test_the_audits_commands_run_on_a_small_model(veg_rl, checkpoint):
+    remember_dialect(
+        small_dialect().with_settings(max_turn_tokens=4), shutil.copytree(checkpoint(), Path("m"))
+    )
+    small = {"Qwen/Qwen3-VL-8B-Instruct": "m", "vstar": write_items(Path("data"), ["uses"] * 2)}
+    small["runs/after"] = "runs/whole"
+    for page in ("audit.md", "long-runs.md", "report.md"):
+        for words in commands(ROOT / "docs" / page):
+            code, _, said = veg_rl(*(small.get(word, word) for word in words))
+            assert code == (words[0] == "compare"), said  # a model is no improvement on itself
+    exec(*blocks("report.md", "python"), names := {})
+    assert len(names["items"]) == 2 and Path("runs/whole/compare.html").exists()
+
+
+def test_the_public_names_are_the_documented_ones():
+    documented = {}
+    for module, names in re.findall(
+        r"^\| `(\S+)` \|(.*?)\|", (ROOT / "docs/python.md").read_text(), re.MULTILINE
+    ):
+        documented.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
+    for name, names in documented.items():
+        module = import_module(name)
+        assert set(getattr(module, "__all__", names)) == names and names <= set(dir(module))
+    packages = [path for path in (ROOT / "veg_rl").rglob("__init__.py") if "__all__" in path.read_text()]
+    assert {".".join(path.parent.relative_to(ROOT).parts) for path in packages} - {
+        "veg_rl.cli"
+    } <= documented.keys()
 
 
 def test_the_gates_python_runs(tmp_path, monkeypatch, capsys):
@@ -68,7 +110,7 @@ def test_every_flag_is_documented():
     assert [
         name for flags in AUDIT.values() for name in flags if f"--{name.replace('_', '-')}" not in audit
     ] == []
-    for page, flags in (("gate.md", GATE_TRAIN | GATE_EVAL), ("proxy.md", GATE_SERVE)):
+    for page, flags in (("report.md", REPORT), ("gate.md", GATE_TRAIN | GATE_EVAL), ("proxy.md", GATE_SERVE)):
         text = (ROOT / "docs" / page).read_text()
         assert [name for name in flags if f"--{name.replace('_', '-')}" not in text] == []
     ours = {f.name for f in (*fields(RecipeConfig), *fields(VegConfig))} - {

@@ -9,6 +9,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from veg_rl.backends.remote.replies import Function, ToolCall
 from veg_rl.data.lines import read_lines
 from veg_rl.errors import InputError
 from veg_rl.matching import normalised
@@ -112,12 +113,8 @@ def _message(message: Any) -> tuple[str, str]:
             text = f"<think>{reasoning}</think>{text}"
         calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
         for call in filter(None, [*calls, message.get("function_call")]):
-            arguments = call["arguments"]
-            written = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            text += (
-                f'\n<tool_call>\n{{"name": {json.dumps(call["name"])}, "arguments": {written}}}\n</tool_call>'
-            )
-    except (KeyError, TypeError, AttributeError):
+            text += "\n" + ToolCall(function=Function(name=call["name"], arguments=call["arguments"])).text
+    except (KeyError, TypeError, AttributeError, ValueError):
         raise InputError(f"not an OpenAI-style message: {str(message)[:80]}") from None
     return role, text if content or reasoning else text.lstrip()
 

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _TEXT = "The sign above the door is red, and the number on it is 7."
 _NO_PHOTO = Photo("", "", Size(256, 64))  # not square, so that mistaking rows for columns shows
 _NOISE = View(_NO_PHOTO, _NO_PHOTO.box, _NO_PHOTO.size, fill="noise")
+_LONG = 750  # tokens
 _LAST = 8  # tokens whose logits are compared
 _TOLERANCE = {2: 0.1, 4: 0.005}  # by bytes a number, relative to the logits' spread; the second allows TF32
 _VERDICTS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -51,14 +52,16 @@ def _unsuited(model: Any) -> str | None:
 def _disagreement(model: Any, encoder: Encoder) -> str | None:
     text = tuple(encoder.tokenizer.encode(_TEXT, add_special_tokens=False))
     image = tuple(encoder.tokenizer.encode(encoder.pixels.expansion(_NOISE), add_special_tokens=False))
-    stem = Encoded(text + image + text, (_NOISE,))
-    branch = Encoded(stem.ids + image + text, (_NOISE, _NOISE))
+    # A GPU has other kernels for long spans, so there the trial has those too.
+    filler = text * (1 if model.device.type == "cpu" else 1 + _LONG // len(text))
+    stem = Encoded(filler + image + text, (_NOISE,))
+    longer = Encoded(stem.ids + filler, stem.views)
+    branch = Encoded(longer.ids + image + text, (_NOISE, _NOISE))
     images = ImageInputs(model, encoder, 2**28)
     plain = _last_logits(PlainPasses(model, encoder, images, 1), branch)
     try:
         passes = SharedPasses(model, encoder, images, 1, 2**30)
-        _last_logits(passes, stem)
-        shared = _last_logits(passes, branch)
+        *_, shared = (_last_logits(passes, row) for row in (stem, longer, branch))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a version of transformers whose layers have changed

@@ -37,3 +37,7 @@ def _train(argv: Sequence[str] | None) -> int:
     if distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
     return 0
+
+
+if __name__ == "__main__":  # an installed package has no recipes/
+    raise SystemExit(main())

@@ -24,6 +24,8 @@ _INCIDENTAL = (
     "resume_",
     "save_",
     "ddp_timeout",
+    "cache_gib",
+    "full_probe_every",
     "vllm_server_",
     "vllm_group_port",
     "judge_url",  # which may also hold a key
