@@ -41,8 +41,8 @@ def ours(
 
     probes = (Probe(shape.dialect, sample.question, shape.rollout(sample, calls)) for sample in samples)
     tasks = (probe.everything(COUNTERFACTUALS, 0) for probe in probes)
-    list(drive(backend, tasks, backend.batch_size, {Score: score}))
-    if len(found) != len(samples) * (1 + calls * (1 + COUNTERFACTUALS)):
+    evidence = drive(backend, tasks, backend.batch_size, {Score: score})
+    if {len(each.all_readings) for each in evidence} != {1 + calls * (1 + COUNTERFACTUALS)}:
         raise RuntimeError("some readings were not taken, so the time means nothing")
     return found
 

@@ -45,8 +45,10 @@ def main() -> None:
     seconds(flags.items, 3)
     few = [seconds(flags.items, 3) for _ in range(flags.repeats)]
     memory["few_items"] = peaks()
-    many = [seconds(10 * flags.items, 3) / each for each in few]
-    memory["ten_times_the_items"] = peaks()
+    many = []
+    for count, each in enumerate(few, 1):  # the caches of pixels fill during the first
+        many.append(seconds(10 * flags.items, 3) / each)
+        memory[f"ten_times_the_items_{count}"] = peaks()
     long = [seconds(flags.items, 12) / each for each in few]
     memory["twelve_calls"] = peaks()
     figures = spread("twelve_calls_over_three", long) | spread("ten_times_the_items", many)

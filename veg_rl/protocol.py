@@ -149,3 +149,14 @@ class Backend(Protocol):
         it cannot go on from an open turn.
         """
         ...
+
+
+def is_exact(described: Mapping[str, Any]) -> bool:
+    """Whether the backend can score any continuation, not just those that it would list."""
+    return bool(described.get("scores", "exact") == "exact")
+
+
+def forget(backend: Backend) -> None:
+    """Before work that must not gain from what came before. A backend need not offer it."""
+    if hasattr(backend, "forget"):
+        backend.forget()

@@ -20,9 +20,8 @@ def cautions(run: Run, summary: Mapping[str, Any]) -> list[str]:
 
 
 def _about_items(run: Run, images: int) -> Iterator[str]:
-    n, planned = len(run.records), run.manifest.items.count
+    n, planned = len(run.records), run.manifest.planned
     if shard := run.manifest.shard:
-        planned = shard.items
         yield f"This is only shard {shard.index}/{shard.count}; `veg-rl merge` puts the shards together."
     if run.failures:
         first = run.failures[0]

@@ -20,6 +20,7 @@ from veg_rl.audit.settings import AuditSettings, Thresholds
 from veg_rl.audit.shards import Shard
 from veg_rl.errors import InputError
 from veg_rl.files import check_version, make_folder, read_json, refuse_other_run, validating, write_json
+from veg_rl.protocol import is_exact
 
 FORMAT_VERSION = 1
 SPREAD = "seeds.json"  # in a folder that holds a run for each of several seeds
@@ -57,8 +58,12 @@ class Manifest(BaseModel):
 
     @property
     def exact(self) -> bool:
-        """Whether the backend can score any continuation, not just those that it would list."""
-        return bool(self.model.get("scores", "exact") == "exact")
+        return is_exact(self.model)
+
+    @property
+    def planned(self) -> int:
+        """How many items this folder is to hold."""
+        return self.shard.items if self.shard else self.items.count
 
     @property
     def can_force(self) -> bool:

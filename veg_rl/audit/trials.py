@@ -13,7 +13,7 @@ from veg_rl.audit.readout import MIN_MASS
 from veg_rl.errors import BackendError, InputError
 from veg_rl.images import Box, Size, View
 from veg_rl.nouns import Question, Reading, Trajectory, Turn
-from veg_rl.protocol import Backend, Conversation, Failure, Message, Preview, Score, Scores
+from veg_rl.protocol import Backend, Conversation, Failure, Message, Preview, Score, Scores, forget
 
 _THOUGHT = "maybe the left shelf"
 
@@ -67,7 +67,9 @@ class Trial:
         context = self._request.conversation
         contexts = [_with_last_view(context, replace(context.views[-1], box=box)) for box in crops]
         # One at a time, and the first again: the difference between those two is the backend's own noise.
-        *scores, again = (self._score(each) for each in (*contexts, contexts[0]))
+        scores = [self._score(each) for each in contexts]
+        forget(self._backend)
+        again = self._score(contexts[0])
         yield Finding(names[0], *_scores_move(scores, again))
         yield Finding(names[1], *self._letters_scored(scores))
 

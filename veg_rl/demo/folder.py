@@ -1,9 +1,10 @@
-"""Claiming a folder for one seed's scenes and starter."""
+"""A folder with one seed's scenes and starter."""
 
 from pathlib import Path
+from typing import Any
 
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, make_folder, refuse_other_run, write_json
+from veg_rl.files import check_writable, make_folder, read_yaml, refuse_other_run, write_json
 
 FORMAT_VERSION = 1
 
@@ -19,3 +20,11 @@ def claim(marker: Path, seed: int) -> None:
     refuse_other_run(marker, {"seed": seed}, FORMAT_VERSION)
     make_folder(folder)
     write_json(marker, {"format_version": FORMAT_VERSION, "seed": seed})
+
+
+def settings_for(folder: Path, recipe: Path) -> dict[str, Any]:
+    return read_yaml(recipe) | {
+        "model_name_or_path": str(folder / "starter"),
+        "dataset_name": str(folder / "train.jsonl"),
+        "audit_dataset": str(folder / "test.jsonl"),
+    }

@@ -6,10 +6,10 @@ from typing import Any
 
 from veg_rl.agent.loading import REMEMBERED, load_dialect
 from veg_rl.audit import AuditSettings, Model, format_comparison, run_audit
-from veg_rl.demo.folder import claim
+from veg_rl.demo.folder import claim, settings_for
 from veg_rl.demo.scenes import make_scenes, write_items
 from veg_rl.errors import InputError
-from veg_rl.files import read_json, read_yaml
+from veg_rl.files import read_json
 from veg_rl.gating import evaluate_gate, format_evaluation, train_gate
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,7 @@ _BATCH = 128
 
 def demo_settings(folder: Path) -> dict[str, Any]:
     """The recipe's settings for the scenes and the starter that `prepare` leaves in `folder`."""
-    return read_yaml(_HERE / "recipe.yaml") | {
-        "model_name_or_path": str(folder / "starter"),
-        "dataset_name": str(folder / "train.jsonl"),
-        "audit_dataset": str(folder / "test.jsonl"),
-    }
+    return settings_for(folder, _HERE / "recipe.yaml")
 
 
 def prepare(folder: Path, seed: int) -> None:

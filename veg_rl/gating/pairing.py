@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from veg_rl.gating.cases import Case
 from veg_rl.gating.tokens import Cost, cost
 from veg_rl.gating.watching import Watch
 from veg_rl.nouns import Sample, Trajectory
-from veg_rl.protocol import Backend, Judge
+from veg_rl.protocol import Backend, Judge, forget, is_exact
 from veg_rl.seeds import seed_for
 
 T = TypeVar("T")
@@ -96,12 +97,15 @@ class Pairing:
             except BackendError as error:
                 return sample.id, error
 
-        if hasattr(self.backend, "forget"):  # or the second arm would find its work done by the first
-            self.backend.forget()
+        forget(self.backend)  # or the second arm would find its work done by the first
         model, start = self.agent.model, time.perf_counter()
         driver = drive_freely if model.served else drive
         results = dict(driver(self.backend, map(named, samples), model.width, self.services))
         return results, time.perf_counter() - start
+
+    @cached_property
+    def _exact(self) -> bool:
+        return is_exact(self.backend.describe())  # which may read all the weights, for their digest
 
     def _seed(self, sample: Sample) -> int:
         return seed_for(self.settings.seed, sample.id, "tool")  # as in an audit
@@ -141,8 +145,8 @@ class Pairing:
         )
 
     def _examined(self, sample: Sample, path: Trajectory) -> Task[tuple[Evidence, Cost | None]]:
-        dialect, exact = self.agent.dialect, self.backend.describe().get("scores", "exact") == "exact"
-        evidence = yield from gather_evidence(dialect, sample, path, self.settings, exact=exact)
+        dialect = self.agent.dialect
+        evidence = yield from gather_evidence(dialect, sample, path, self.settings, exact=self._exact)
         return evidence, (yield from cost(dialect, sample.question, path))
 
 

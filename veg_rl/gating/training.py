@@ -89,7 +89,7 @@ def _open(given: Sequence[str | Path]) -> list[Run]:
         if changed or not same_model(first.model, ours.model):
             what = f"the dialect's {changed[0]}" if changed else "their model"
             raise InputError(f"{runs[0].folder} and {run.folder} differ in {what}; a gate is for one of each")
-        if missing := ours.items.count - len(run.records):
+        if missing := ours.planned - len(run.records):
             log.warning("%d items of %s failed or have not run, and are left out.", missing, run.folder)
     return runs
 

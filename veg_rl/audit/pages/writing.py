@@ -17,7 +17,8 @@ from veg_rl.audit.arms import Record
 from veg_rl.audit.comparison_tables import comparison_tables, conclusion, verdict_in_words
 from veg_rl.audit.folder import Run
 from veg_rl.audit.pages import examples
-from veg_rl.audit.pages.charts import COLOURS, Chart, movement_chart, run_charts, shares_chart
+from veg_rl.audit.pages.charts import Chart, movement_chart, run_charts, shares_chart
+from veg_rl.audit.pages.drawing import COLOURS
 from veg_rl.audit.pages.pictures import pictures
 from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.summary_tables import all_tables

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from veg_rl.agent.loading import REMEMBERED, load_dialect
-from veg_rl.demo.folder import claim
+from veg_rl.demo.folder import claim, settings_for
 from veg_rl.demo.hard.scenes import make_hard_scenes
 from veg_rl.demo.scenes import write_items
-from veg_rl.files import read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +17,7 @@ _LESSON_SCENES, _TRAIN_SCENES, _TEST_SCENES = 4000, 1000, 500
 
 def hard_settings(folder: Path) -> dict[str, Any]:
     """The recipe's settings for the scenes and the starter that `prepare_hard` leaves in `folder`."""
-    return read_yaml(_HERE / "recipe.yaml") | {
-        "model_name_or_path": str(folder / "starter"),
-        "dataset_name": str(folder / "train.jsonl"),
-        "audit_dataset": str(folder / "test.jsonl"),
-    }
+    return settings_for(folder, _HERE / "recipe.yaml")
 
 
 def prepare_hard(folder: Path, seed: int = 0) -> None:

@@ -51,10 +51,10 @@ class Reader:
 
     async def recall(self, upto: int, recent: Recent, *, fresh: bool) -> Belief | None:
         """`believe`, unless the same client's last request has just read the same messages."""
-        body = self.history.body
-        same = {name: value for name, value in body.items() if name not in _NOT_FOR_A_READING}
         keys = [value.hex() for name, value in self.headers if name == b"authorization"]
-        key = sha256(to_json([self.target.hex(), keys, same, body["messages"][:upto]])).digest()
+        key = sha256(
+            to_json([self.target.hex(), keys, self._kept(), self.history.body["messages"][:upto]])
+        ).digest()
         if fresh or (belief := recent.get(key)) is None:
             belief = recent[key] = await self.believe(upto)
         return belief
@@ -113,10 +113,12 @@ class Reader:
             Guess(text, answer, sum(logprobs), len(logprobs), len(choice.logprobs.content))
         )
 
+    def _kept(self) -> dict[str, Any]:
+        return {name: value for name, value in self.history.body.items() if name not in _NOT_FOR_A_READING}
+
     async def _ask(self, upto: int, opening: str, fields: dict[str, Any]) -> ChatReply:
         body = self.history.body
-        request = {name: value for name, value in body.items() if name not in _NOT_FOR_A_READING}
-        request |= CONTINUE | fields | ({"tool_choice": "none"} if body.get("tools") else {})
+        request = self._kept() | CONTINUE | fields | ({"tool_choice": "none"} if body.get("tools") else {})
         request["messages"] = [*body["messages"][:upto], {"role": "assistant", "content": opening}]
         status, content = await self.upstream.post(self.target, self.headers, to_json(request))
         if status != 200:
