@@ -18,8 +18,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from veg_rl.errors import InputError, brief
 from veg_rl.limits import IMAGE_PIXELS
 
-# By default, two photos of 7680 x 4320, or eight of 3840 x 2160.
-_DECODED_BYTES = int(os.environ.get("VEG_RL_DECODED_MIB") or 256) * 2**20
+# Of decoded photos: by default two of 7680 x 4320, or eight of 3840 x 2160. Other budgets follow from it.
+IMAGE_BYTES = int(os.environ.get("VEG_RL_IMAGE_MIB") or 256) * 2**20
 _GREY = (128, 128, 128)
 # Pillow suspects a bomb from 89 megapixels, which aerial photos pass. It has only this global setting.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -157,10 +157,10 @@ class View:
 
 def _weight(image: Image.Image) -> int:
     """Capped, or a huge photo would never be kept, and would be decoded again for every view."""
-    return min(4 * image.width * image.height, _DECODED_BYTES * 3 // 4)
+    return min(4 * image.width * image.height, IMAGE_BYTES * 3 // 4)
 
 
-@cached(LRUCache(_DECODED_BYTES, getsizeof=_weight), condition=threading.Condition())
+@cached(LRUCache(IMAGE_BYTES, getsizeof=_weight), condition=threading.Condition())
 def _pixels(photo: Photo, size: Size) -> Image.Image:
     """Shared between callers and threads: never change the result."""
     image = _decode(photo)

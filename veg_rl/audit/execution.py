@@ -13,10 +13,11 @@ from veg_rl.audit.folder import Manifest, Run, appending, write_usage
 from veg_rl.audit.replay import replay_item
 from veg_rl.audit.workload import Workload
 from veg_rl.errors import BackendError
+from veg_rl.images import IMAGE_BYTES
 from veg_rl.nouns import Sample
 from veg_rl.protocol import Backend
 
-_PIXELS_UNDER_WAY = 56e6
+_PIXELS_UNDER_WAY = IMAGE_BYTES / 4.8  # as PNG in base64, they about fill the cache of encoded images
 GIVE_UP = 20  # so many new failures in a row mean that the server is gone
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from veg_rl.images import View
+from veg_rl.images import IMAGE_BYTES, View
 
-_ENCODED_BYTES = 160 * 2**20
+_ENCODED_BYTES = IMAGE_BYTES * 5 // 8
 _NAMES = 2**16
 # Threads of their own: the allocator keeps freed memory for each thread that has ever held a large image.
 _RENDERING = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "render")
