@@ -98,7 +98,7 @@ def _about_rollouts(summary: Mapping[str, Any]) -> Iterator[str]:
         if arm["forced_unparsed"] > _MANY * (limited := arms[name]["endings"]["call_limit"]):
             yield (
                 f"{arm['forced_unparsed']} of {limited} forced answers in {name} were unparsable, and count "
-                "as wrong. A server may be ignoring the answer prefix."
+                "as wrong. The model, or a server, may be ignoring the answer prefix."
             )
     if "random_crop" in arms:
         calls = round(n * arms["random_crop"]["mean_calls"])

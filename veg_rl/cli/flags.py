@@ -71,7 +71,7 @@ MOVED_IMAGES: Flags = {"image_root": {"metavar": "DIR", "help": "where to look f
 REPORT: Flags = {
     **THRESHOLDS,
     **MOVED_IMAGES,
-    "page_mb": {"type": int, "help": "pictures fill the page up to this size (default 25)"},
+    "page_mb": {"type": int, "help": "pictures fill the page up to this size (default 18)"},
 }
 _ITEMS: Flags = {
     "data": {

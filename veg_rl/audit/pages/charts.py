@@ -13,7 +13,7 @@ from veg_rl.audit.summary_tables import step_levels
 from veg_rl.audit.tables import GAP, POINTS, RATE, SHORT_NAMES
 from veg_rl.audit.veg import Diagnosis
 
-_MOST_POINTS = 6000
+_MOST_POINTS = 2500  # each is a link, and more are slow to open
 
 
 @dataclass(frozen=True)

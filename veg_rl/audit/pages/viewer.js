@@ -2,7 +2,9 @@
 // Text reaches the page only as text nodes, so nothing that a model or a user wrote is ever parsed.
 
 const byId = (id) => document.getElementById(id);
-const packed = Uint8Array.from(atob(byId("data").textContent), (letter) => letter.charCodeAt(0));
+const letters = atob(byId("data").textContent);
+const packed = new Uint8Array(letters.length);
+for (let at = 0; at < letters.length; at++) packed[at] = letters.charCodeAt(at); // much faster than `from`
 const unpacked = new Response(packed).body.pipeThrough(new DecompressionStream("gzip"));
 const { items, groups } = await new Response(unpacked).json();
 const pictures = JSON.parse(byId("pictures").textContent);
@@ -81,7 +83,7 @@ function crops(item, rollout, call, index) {
 
 function story(item, rollout) {
   const answer = rollout.answer === null ? `No answer: ${ENDINGS[rollout.ending]}.` : `It answered ${rollout.answer}, which is ${outcome(rollout.correct)}.`;
-  const arms = rollout.arms.map(([name, said, correct, calls]) => `${name.replace("_", " ")}: ${said ?? "no answer"} (${outcome(correct)}, ${counted(calls, "call")})`);
+  const arms = rollout.arms.map(([name, said, correct, calls]) => `${name.replace("_", " ")}: ${said?.replace(/(.{80}).+/s, "$1…") ?? "no answer"} (${outcome(correct)}, ${counted(calls, "call")})`);
   return make(
     "section", rollout.group, rollout.title && make("h3", "", rollout.title),
     make("p", "why", rollout.group && [make("b", "", `${groups[rollout.group]}. `), `${rollout.why} `], answer),
