@@ -85,3 +85,20 @@ def test_a_reply_that_is_too_long_fails_its_item(tmp_path, monkeypatch, limit):
             base_url=server.url,
             skip_check=True,
         )
+
+
+def test_half_a_character_is_refused_in_a_dialect_and_two_halves_are_joined(tmp_path):
+    (tmp_path / "a.yaml").write_text(json.dumps({"format_version": 1, "extends": "plain", "name": "🔍"}))
+    assert load_dialect(tmp_path / "a.yaml").name == "🔍"
+    (tmp_path / "a.yaml").write_text(json.dumps({"format_version": 1, "extends": "plain", "name": "\ud800"}))
+    with pytest.raises(InputError, match="not valid YAML"):
+        load_dialect(tmp_path / "a.yaml")
+
+
+def test_half_a_character_in_a_reply_does_not_end_the_run(tmp_path):
+    with serving(Fixed(lambda chat: "\ud800 <answer>A</answer>"), "bare") as server:
+        data = write_items(tmp_path, ["uses"])
+        summary = run_audit(
+            "m", data, tmp_path / "run", dialect="qwen3-vl", base_url=server.url, skip_check=True
+        )
+    assert summary["policy"]["acc_tool"] == 1

@@ -12,13 +12,18 @@ import yaml
 from pydantic import ValidationError
 
 from veg_rl.errors import InputError, brief
-from veg_rl.limits import SETTINGS_BYTES, check_nesting, too_deep
+from veg_rl.limits import NESTING, SETTINGS_BYTES, check_nesting, too_deep
 
 
 class _SafeLoader(yaml.SafeLoader):
-    """JSON writes an emoji as two escapes, which PyYAML leaves as two halves that no file can hold."""
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        """PyYAML's time grows with the square of the open brackets."""
+        if self.flow_level > NESTING:
+            raise RecursionError
+        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
 
     def construct_scalar(self, node: Any) -> str:
+        """JSON writes an emoji as two escapes, which PyYAML leaves as two halves that no file can hold."""
         return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
 
 
