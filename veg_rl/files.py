@@ -20,7 +20,7 @@ class _SafeLoader(yaml.SafeLoader):
         """PyYAML's time grows with the square of the open brackets."""
         if self.flow_level > NESTING:
             raise RecursionError
-        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token)
 
     def construct_scalar(self, node: Any) -> str:
         """JSON writes an emoji as two escapes, which PyYAML leaves as two halves that no file can hold."""

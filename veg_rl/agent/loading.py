@@ -1,6 +1,7 @@
 """Finding, reading and saving dialects."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,13 @@ def load_dialect(source: str | Path | Dialect, wording: str | Path | None = None
 
 def _find(source: str | Path, folder: Path) -> Path:
     path = _BUILT_IN.get(str(source), folder / source)
-    if not path.is_file():
-        names = ", ".join(sorted(_BUILT_IN))
-        raise InputError(f"unknown dialect {str(source)!r}: give one of {names}, or the path of a YAML file")
-    return path
+    with suppress(OSError):  # a name too long to be a file's
+        if path.is_file():
+            return path
+    names = ", ".join(sorted(_BUILT_IN))
+    raise InputError(
+        f"unknown dialect {str(source)[:200]!r}: give one of {names}, or the path of a YAML file"
+    )
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
