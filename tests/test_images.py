@@ -105,13 +105,13 @@ def test_an_aerial_photo_is_no_bomb(tmp_path):
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [16000, 60000])
 def test_a_bomb_is_refused_from_its_header(tmp_path, side):
-    with pytest.raises(InputError, match=r"p\.pgm: .*pixels"):
+    with pytest.raises(InputError, match=r"p\.pgm.* over the limit of 250,000,000 pixels"):
         Photo.open(header(tmp_path / "p.pgm", side, side))
 
 
 def test_a_photo_larger_than_the_cache_is_decoded_once(monkeypatch):
     side, decoded = 11000, []
-    assert 4 * side**2 > images._DECODED_BYTES
+    assert 4 * side**2 > images.IMAGE_BYTES
     monkeypatch.setattr(images, "_decode", lambda photo: decoded.append(photo) or Image.new("1", photo.size))
     photo = Photo("huge.png", "huge", images.Size(side, side))
     for box in (Box(0, 0, 8, 8), Box(8, 8, 16, 16)):
