@@ -4,40 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from veg_rl.audit.spread import spread_of
-from veg_rl.audit.tables import GAP, POINTS, RATE, Table, number, paragraphs, published
-
-_TABLES = {
-    "Policy level": {
-        "policy.acc_tool": ("Tool %", RATE),
-        "policy.acc_direct": ("Direct %", RATE),
-        "policy.ate": ("ATE", POINTS),
-    },
-    "Trajectory level": {
-        "trajectory.random_crop.acc": ("Random crop %", RATE),
-        "trajectory.random_crop.ate": ("Its ATE", POINTS),
-        "trajectory.random_crop.hit_max": ("HitMax %", RATE),
-        "trajectory.random_crop.acc_forced": ("Forced %", RATE),
-        "trajectory.noise.ate": ("Noise ATE", POINTS),
-        "trajectory.blank.ate": ("Blank ATE", POINTS),
-    },
-    "Step level": {
-        "step.mean_veg": ("Mean VEG", GAP),
-        "step.by_saturation.unsaturated.mean_veg": ("Unsaturated", GAP),
-        "step.by_outcome.correct.mean_veg": ("Correct", GAP),
-        "step.by_outcome.wrong.mean_veg": ("Wrong", GAP),
-        "step.saturated": ("Saturated %", RATE),
-        "step.wasted": ("Wasted %", RATE),
-        "step.poer": ("POER %", RATE),
-    },
-    "Groups": {
-        "groups.no_call.share": ("No call %", RATE),
-        "groups.mode1.share": ("Mode 1 %", RATE),
-        "groups.mode2.share": ("Mode 2 %", RATE),
-        "groups.calibrated.share": ("Calibrated %", RATE),
-        "groups.unscored.share": ("Unscored %", RATE),
-        "groups.calibrated.contribution": ("Calibrated's ATE", POINTS),
-    },
-}
+from veg_rl.audit.tables import PAPER_TABLES, Table, number, paragraphs, published
 
 
 def paper_row(
@@ -48,7 +15,9 @@ def paper_row(
         "name": name,
         "n": [summary["n"] for summary in summaries],
         "reading": next((summary["step"]["reading"] for summary in summaries if summary["step"]), None),
-        "figures": {path: spread_of(summaries, path) for columns in _TABLES.values() for path in columns},
+        "figures": {
+            path: spread_of(summaries, path) for columns in PAPER_TABLES.values() for path in columns
+        },
         "published": published().get(benchmark or "", {}).get(model, {}),
         "warnings": list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),
     }
@@ -56,7 +25,7 @@ def paper_row(
 
 def format_paper(paper: Mapping[str, Any]) -> str:
     blocks = []
-    for title, columns in _TABLES.items():
+    for title, columns in PAPER_TABLES.items():
         lines = []
         for row in paper["rows"]:
             name = row["name"] + ("*" if title == "Step level" and row["reading"] == "likelihood" else "")

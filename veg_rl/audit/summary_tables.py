@@ -8,6 +8,7 @@ from veg_rl.audit.tables import (
     COUNT,
     GAP,
     GROUP_NAMES,
+    PAPER_TABLES,
     POINTS,
     RATE,
     SHORT_NAMES,
@@ -15,6 +16,11 @@ from veg_rl.audit.tables import (
     figure,
     number,
     published,
+)
+
+_FOR_SCALE = (
+    *("policy.acc_tool", "policy.acc_direct", "trajectory.random_crop.acc"),
+    *("step.mean_veg", "groups.mode1.share", "groups.calibrated.share"),
 )
 
 
@@ -192,14 +198,8 @@ def _budget(rows: list[Mapping[str, Any]]) -> Table:
 
 
 def _published() -> Table:
-    columns = {
-        "policy.acc_tool": ("Tool %", RATE),
-        "policy.acc_direct": ("Direct %", RATE),
-        "trajectory.random_crop.acc": ("Random crop %", RATE),
-        "step.mean_veg": ("Mean VEG", GAP),
-        "groups.mode1.share": ("Mode 1 %", RATE),
-        "groups.calibrated.share": ("Calibrated %", RATE),
-    }
+    known = {path: column for table in PAPER_TABLES.values() for path, column in table.items()}
+    columns = {path: known[path] for path in _FOR_SCALE}
     return Table(
         "Published figures on V*",
         ["", *(name for name, _ in columns.values())],

@@ -21,6 +21,39 @@ GROUP_NAMES = {
     "unscored": "Unscored",
 }
 SHORT_NAMES = {group: name.partition(":")[0] for group, name in GROUP_NAMES.items()}
+# For each figure, by its dotted path in a summary: its heading and its style.
+PAPER_TABLES = {
+    "Policy level": {
+        "policy.acc_tool": ("Tool %", RATE),
+        "policy.acc_direct": ("Direct %", RATE),
+        "policy.ate": ("ATE", POINTS),
+    },
+    "Trajectory level": {
+        "trajectory.random_crop.acc": ("Random crop %", RATE),
+        "trajectory.random_crop.ate": ("Its ATE", POINTS),
+        "trajectory.random_crop.hit_max": ("HitMax %", RATE),
+        "trajectory.random_crop.acc_forced": ("Forced %", RATE),
+        "trajectory.noise.ate": ("Noise ATE", POINTS),
+        "trajectory.blank.ate": ("Blank ATE", POINTS),
+    },
+    "Step level": {
+        "step.mean_veg": ("Mean VEG", GAP),
+        "step.by_saturation.unsaturated.mean_veg": ("Unsaturated", GAP),
+        "step.by_outcome.correct.mean_veg": ("Correct", GAP),
+        "step.by_outcome.wrong.mean_veg": ("Wrong", GAP),
+        "step.saturated": ("Saturated %", RATE),
+        "step.wasted": ("Wasted %", RATE),
+        "step.poer": ("POER %", RATE),
+    },
+    "Groups": {
+        "groups.no_call.share": ("No call %", RATE),
+        "groups.mode1.share": ("Mode 1 %", RATE),
+        "groups.mode2.share": ("Mode 2 %", RATE),
+        "groups.calibrated.share": ("Calibrated %", RATE),
+        "groups.unscored.share": ("Unscored %", RATE),
+        "groups.calibrated.contribution": ("Calibrated's ATE", POINTS),
+    },
+}
 
 
 def published() -> dict[str, Any]:

@@ -31,9 +31,8 @@ class Episode:
     diagnosis: Diagnosis | None = None
     saturated: tuple[bool, ...] = ()  # at each checkpoint where it called, or tried to
     branch: Branch | None = None
-    probed_in_full: bool = (
-        False  # if not, its VEGs are those that its credit needs, and its group means nothing
-    )
+    # If not, its VEGs are those that its credit needs, and its group means nothing.
+    probed_in_full: bool = False
 
     @property
     def completion(self) -> range:
