@@ -18,7 +18,7 @@ from veg_rl.agent.rollout import calls_at
 from veg_rl.agent.tasks import run, together
 from veg_rl.audit.levels.probe import Probe
 from veg_rl.backends.hf.backend import TransformersBackend
-from veg_rl.backends.hf.shared import attention
+from veg_rl.backends.hf.shared import attention, grouping
 from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.hf.shared.prefixes import PrefixTree
 from veg_rl.backends.tokens.encoding import Encoder
@@ -93,7 +93,7 @@ def test_readings_are_the_plain_ones_with_lora_and_after_an_update(
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_spans_that_go_alone_and_unmasked_read_the_same(checkpoint, questions, monkeypatch, device):
-    monkeypatch.setattr(attention, "_LARGE", 2000)
+    monkeypatch.setattr(grouping, "_LARGE", 2000)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     Rig(checkpoint, questions, device=device).check()
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from veg_rl.backends.hf.shared.attention import Pass, Span, following_paths
+from veg_rl.backends.hf.shared.attention import Pass, following_paths
+from veg_rl.backends.hf.shared.grouping import Span
 from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.hf.shared.prefixes import Ints, common_length
 from veg_rl.backends.tokens.encoding import Encoded, Encoder

@@ -6,7 +6,7 @@ A slot of the KV cache holds one token's keys and values. A path lists one conve
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,22 +15,13 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from veg_rl.backends.hf.shared.prefixes import Ints
+from veg_rl.backends.hf.shared.grouping import Span, group_spans, is_large
+from veg_rl.backends.hf.shared.prefixes import Ints, common_length
 
 _NAME = "veg_rl_paths"
 # cuDNN's kernel is left out: it builds a plan for each new shape, and shapes never repeat here.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# _LARGE and the padding limits are counted in query-key pairs.
-_LARGE = 2**19  # a larger span gets an attention call of its own, with no mask
-_PADDING_ON_CPU, _PADDING = 2**15, 2**19  # this much padding costs about as much as one more call
-_FETCH = 16  # gathering a key from the cache costs about as much as this many queries to it
-_KEYS_A_CALL = 2**16
 _ALIGN = 16  # the GPU kernel would copy a mask whose length is not a multiple of this
-
-
-class Span(NamedTuple):
-    path: Ints
-    new: int  # how many of the path's last tokens this pass computes
 
 
 class Store:
@@ -70,14 +61,15 @@ class Pass:
         self.slots = torch.from_numpy(np.concatenate([path[-new:] for path, new in spans])).to(device)
         self._store = store
         firsts = np.cumsum([0, *(span.new for span in spans)])
-        self._groups = []
+        self._groups: list[_Merged | _Padded] = []
         results, done = np.empty(firsts[-1], np.int64), 0
-        for members in _grouped(spans, _PADDING_ON_CPU if device.type == "cpu" else _PADDING):
-            group = _Group([spans[index] for index in members], firsts[members], device)
+        merged, padded = group_spans(spans, on_cpu=device.type == "cpu")
+        for kind, members in [*((_Merged, own) for own in merged), *((_Padded, own) for own in padded)]:
+            group = kind([spans[index] for index in members], firsts[members], device)
             self._groups.append(group)
-            for index in members:
+            for index, width in zip(members, group.widths, strict=True):
                 results[firsts[index] : firsts[index + 1]] = done + np.arange(spans[index].new)
-                done += group.width
+                done += width
         self._results = torch.from_numpy(results).to(device)  # each token's index in the joined outputs
 
     def attend(
@@ -92,60 +84,96 @@ class Pass:
         return torch.cat(outputs).index_select(0, self._results)
 
 
-class _Group:
+class _Padded:
     """Spans of similar shape in one attention call, padded by repeating their last token."""
 
     def __init__(self, spans: Sequence[Span], firsts: Ints, device: torch.device) -> None:
         new = np.array([span.new for span in spans])[:, None]
         lengths = np.array([len(span.path) for span in spans])[:, None]
-        self.width, self._count = int(new.max()), len(spans)
-        self._masked = not _is_large(spans[0])
-        self._length = -(-int(lengths.max()) // _ALIGN) * _ALIGN if self._masked else len(spans[0].path)
-        steps = np.minimum(np.arange(self.width), new - 1)
-        paths = np.concatenate([span.path.take(np.arange(self._length), mode="clip") for span in spans])
-        self._queries = torch.from_numpy((firsts[:, None] + steps).ravel()).to(device)
+        self.widths = [int(new.max())] * len(spans)  # of each span's output
+        self._masked = not is_large(spans[0])
+        length = _aligned(int(lengths.max())) if self._masked else len(spans[0].path)
+        steps = np.minimum(np.arange(self.widths[0]), new - 1)
+        paths = np.stack([span.path.take(np.arange(length), mode="clip") for span in spans])
+        self._queries = torch.from_numpy(firsts[:, None] + steps).to(device)
         self._paths = torch.from_numpy(paths).to(device)
         self._places = torch.from_numpy(lengths - new + steps).to(device)  # of each query, in its path
         self._mask: torch.Tensor | None = None
 
     def attend(self, query: torch.Tensor, stored: torch.Tensor, scale: float | None) -> torch.Tensor:
-        pairs = stored.index_select(0, self._paths).view(self._count, self._length, *stored.shape[1:])
-        key, value = pairs.permute(2, 0, 3, 1, 4)  # each [span, head, token, dimension]
-        query = query.index_select(0, self._queries).view(self._count, -1, *query.shape[1:]).transpose(1, 2)
-        sharing = query.size(1) // key.size(1)
+        query, key, value = _gather(query, self._queries, stored, self._paths)
         if not self._masked:
-            key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))
-            bias = causal_lower_right(self.width, self._length)
+            key, value = (own.repeat_interleave(query.size(1) // own.size(1), 1) for own in (key, value))
+            bias = causal_lower_right(query.size(2), key.size(2))
             return scaled_dot_product_attention(query, key, value, bias, scale=scale)[0].transpose(0, 1)
-
-        # Query heads that share a KV head are folded into the token axis, so keys need no copies.
         if self._mask is None:
-            ahead = torch.arange(self._length, device=key.device) > self._places.repeat(1, sharing)[..., None]
-            self._mask = torch.zeros_like(ahead, dtype=key.dtype).masked_fill_(ahead, -torch.inf)[:, None]
-        folded = query.reshape(self._count, key.size(1), sharing * self.width, -1)
-        output = scaled_dot_product_attention(folded, key, value, self._mask, scale=scale)
-        return output.reshape(query.shape).transpose(1, 2).flatten(0, 1)
+            ahead = torch.arange(key.size(2), device=key.device) > self._places[..., None]
+            self._mask = _mask(ahead, query, key)
+        return _under_mask(query, key, value, self._mask, scale)
 
 
-def _is_large(span: Span) -> bool:
-    return span.new * len(span.path) > _LARGE
+class _Merged:
+    """Spans with a long shared prefix as one sequence, so that its keys are fetched and read only once."""
+
+    def __init__(self, spans: Sequence[Span], firsts: Ints, device: torch.device) -> None:
+        self.widths = [span.new for span in spans]
+        pieces, columns, count = [], [], 0
+        last = own = np.empty(0, np.int64)
+        for path, _ in spans:
+            shared = common_length(last, path)
+            last, own = path, np.concatenate([own[:shared], count + np.arange(len(path) - shared)])
+            pieces.append(path[shared:])
+            columns.append(own)
+            count += len(path) - shared
+        hidden = np.ones((sum(self.widths), _aligned(count)), bool)
+        seen = (
+            own[: len(own) - new + step + 1]
+            for own, new in zip(columns, self.widths, strict=True)
+            for step in range(new)
+        )
+        for row, visible in zip(hidden, seen, strict=True):
+            row[visible] = False
+        queries = np.concatenate(
+            [first + np.arange(new) for first, new in zip(firsts, self.widths, strict=True)]
+        )
+        slots = np.concatenate(pieces).take(np.arange(_aligned(count)), mode="clip")
+        self._queries, self._slots, self._hidden = (
+            torch.from_numpy(a[None]).to(device) for a in (queries, slots, hidden)
+        )
+        self._mask: torch.Tensor | None = None
+
+    def attend(self, query: torch.Tensor, stored: torch.Tensor, scale: float | None) -> torch.Tensor:
+        query, key, value = _gather(query, self._queries, stored, self._slots)
+        if self._mask is None:
+            self._mask = _mask(self._hidden, query, key)
+        return _under_mask(query, key, value, self._mask, scale)
 
 
-def _grouped(spans: Sequence[Span], padding: int) -> Iterator[list[int]]:
-    """Yield the indices of the spans for each attention call, keeping the padding small."""
-    yield from ([index] for index, span in enumerate(spans) if _is_large(span))
-    shapes = sorted((s.new + _FETCH, len(s.path), index) for index, s in enumerate(spans) if not _is_large(s))
-    members: list[int] = []
-    longest = needed = 0
-    for width, length, index in shapes:
-        keys = (len(members) + 1) * max(longest, length)
-        if members and (keys > _KEYS_A_CALL or keys * width - needed - width * length > padding):
-            yield members
-            members, longest, needed = [], 0, 0
-        members.append(index)
-        longest, needed = max(longest, length), needed + width * length
-    if members:
-        yield members
+def _aligned(length: int) -> int:
+    return -(-length // _ALIGN) * _ALIGN
+
+
+def _gather(
+    query: torch.Tensor, tokens: torch.Tensor, stored: torch.Tensor, slots: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The queries, keys and values of a batch of `tokens` and `slots`, each [row, head, token, dimension]."""
+    key, value = stored.index_select(0, slots.flatten()).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
+    return query.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2), key, value
+
+
+def _mask(hidden: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """From [row, query, key], for `_under_mask`."""
+    hidden = hidden.repeat(1, query.size(1) // key.size(1), 1)[:, None]
+    return torch.zeros_like(hidden, dtype=key.dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _under_mask(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """Query heads that share a KV head are folded into the token axis, so keys need no copies."""
+    folded = query.reshape(*key.shape[:2], -1, query.size(3))
+    output = scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+    return output.reshape(query.shape).transpose(1, 2).flatten(0, 1)
 
 
 def _attend(
