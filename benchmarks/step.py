@@ -23,6 +23,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from dataclasses import replace
 from multiprocessing import get_context
 from typing import Any
 from unittest.mock import patch
@@ -107,19 +108,24 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(now() - self._start)
+        print(f"A step took {self.seconds[-1]:.1f} s.", file=sys.stderr, flush=True)
         self.following.release()
 
 
 def train(arm: str, flags: argparse.Namespace, folder: str, clock: Clock) -> dict[str, Any]:
     shape, steps = make_shape(flags.shape), flags.repeats + 1
+    # The first step is not timed, and a small photo loads the kernels as well as a large one.
+    samples = replace(shape, photo=(1408, 704)).samples(folder, flags.items)
     if flags.photo_4k:
         shape.photo, shape.dialect = (3840, 2160), shape.dialect.with_settings(max_pixels=3840 * 2176)
+    samples += shape.samples(folder, flags.items * flags.repeats)
     # Ours shares a prompt within a micro-batch. TRL gains nothing from a larger one, which takes more memory.
     batch = 2 if arm == "stock_trl" else flags.group
     script = Script(shape, "A" if arm == "veg_worst" else "AB")
-    samples, rollouts = shape.samples(folder, flags.items * steps), flags.items * flags.group
+    rollouts = flags.items * flags.group
     settings = {
         "max_steps": steps,
+        "shuffle_dataset": False,
         "num_generations": flags.group,
         "per_device_train_batch_size": batch,
         "gradient_accumulation_steps": rollouts // batch,

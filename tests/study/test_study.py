@@ -325,7 +325,8 @@ def test_two_workers_share_a_study_that_resumes_and_its_starter_works_as_any_mod
         monkeypatch.setattr(preparation, name, count)
     monkeypatch.setattr(starter, "teach_hard_starter", partial(starter.teach_hard_starter, steps=20))
     monkeypatch.setattr(preparation, "_DEVELOPMENT_SCENES", 4)
-    monkeypatch.setattr("veg_rl.demo.starter_check._LEAST_GAIN", -1)  # 20 steps teach nothing
+    for least in ("_LEAST_READ", "_LEAST_GAIN"):  # 20 steps teach nothing
+        monkeypatch.setattr(f"veg_rl.demo.starter_check.{least}", -1)
     out = tmp_path / "out"
     small = "--max_steps 2 --per_device_train_batch_size 8 --logging_steps 1 --max_calls 2 --seeds 3 --json"
 

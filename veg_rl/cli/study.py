@@ -9,7 +9,7 @@ from veg_rl.cli.exits import run_command
 from veg_rl.cli.flags import add_json_flag, show
 from veg_rl.errors import InputError
 
-_HARD_SEEDS = (1, 2)  # of the two starters and their scenes; the settings were chosen on seed 0
+_HARD_SEEDS = (3, 4)  # of the two starters and their scenes; seeds 0 to 2 were used in development
 
 
 def main(default: Path, argv: Sequence[str] | None = None) -> int:

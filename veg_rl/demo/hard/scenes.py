@@ -9,7 +9,7 @@ trail       A tile points to an unmarked cell, which points to another, which ho
 
 import random
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -51,13 +51,6 @@ def make_hard_scenes(folder: Path, name: str, count: int, seed: int) -> list[Har
     return [_make_scene(path, random.Random(seed_for(seed, "hard", path.stem))) for path in paths]
 
 
-def reshuffled(sample: Sample, rng: random.Random) -> Sample:
-    question = sample.question
-    options = tuple(rng.sample(question.options, len(question.options)))
-    letter = question.letters[options.index(question.options[sample.gold])]
-    return replace(sample, question=replace(question, options=options), answer=letter)
-
-
 def _make_scene(path: Path, rng: random.Random) -> HardScene:
     (kind,) = rng.choices(list(SHARES), list(SHARES.values()))
     answer, *others = colours = rng.sample(list(COLOURS), len(COLOURS))
@@ -95,8 +88,10 @@ def _make_scene(path: Path, rng: random.Random) -> HardScene:
     pixels[_SAMPLED] = overview
     Image.fromarray(pixels).save(path, compress_level=1)
 
-    question = Question(Photo.open(path), QUESTIONS[kind], tuple(colours))
-    sample = reshuffled(Sample(path.stem, question, "A", tuple(needed), kind), rng)
+    question = Question(Photo.open(path), QUESTIONS[kind], tuple(rng.sample(colours, len(colours))))
+    sample = Sample(
+        path.stem, question, question.letters[question.options.index(answer)], tuple(needed), kind
+    )
     return HardScene(sample, tuple(tiles), prior, clues)
 
 

@@ -1,6 +1,7 @@
 """The harder scenes' starter. Its teacher zooms sloppily, trusts large dots, and loses most trails."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from tokenizers import AddedToken
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.rollout import calls_at
 from veg_rl.demo.from_scratch import teach_from_scratch
-from veg_rl.demo.hard.scenes import QUESTIONS, HardScene, reshuffled
+from veg_rl.demo.hard.scenes import QUESTIONS, HardScene
 from veg_rl.demo.model import make_processor
 from veg_rl.demo.scenes import CELLS, COLOURS
 from veg_rl.images import Box
@@ -21,6 +22,9 @@ STEPS = 700
 _BATCH = 64
 _DIRECT_SHARE = 0.08  # lessons with no tool, so that the policy level has a fair direct arm
 _READING_SHARE = 0.45  # lessons cut short at the answer slot, where the probe will read
+# With options in random order from the start, most starters never learn which letter a colour has.
+# So the first lessons keep one order, and fewer and fewer do, until none do after this share of the steps.
+_FIXED_ORDER_SHARE = 0.3
 
 # The teacher's habits, as probabilities.
 _REASONS = 0.9  # under 1, so that a reward could teach the model to drop its reasoning
@@ -44,8 +48,12 @@ def teach_hard_starter(
     folder: Path, scenes: list[HardScene], dialect: Dialect, seed: int, steps: int = STEPS
 ) -> None:
     rng = random.Random(seed_for(seed, "teacher"))
-    batches = (rng.choices(scenes, k=_BATCH) for _ in range(steps))
-    lessons = [_lesson(scene, dialect, rng) for batch in batches for scene in batch]
+    lessons = []
+    for step in range(steps):
+        for scene in rng.choices(scenes, k=_BATCH):
+            shuffled = rng.random() < step / (_FIXED_ORDER_SHARE * steps)
+            order = rng.sample(list(COLOURS), len(COLOURS)) if shuffled else list(COLOURS)
+            lessons.append(_lesson(scene, order, dialect, rng))
     processor = _processor_for(dialect, scenes[0].sample.question)
     teach_from_scratch(folder, processor, dialect, lessons, seed, _BATCH)
 
@@ -88,8 +96,8 @@ def _reasoning(scene: HardScene, seen: list[Box], rng: random.Random) -> str:
     return f"<think>{thought}</think>" if rng.random() < _REASONS else ""
 
 
-def _lesson(scene: HardScene, dialect: Dialect, rng: random.Random) -> Lesson:
-    question = reshuffled(scene.sample, rng).question  # reshuffled, so that no letter can be memorised
+def _lesson(scene: HardScene, options: list[str], dialect: Dialect, rng: random.Random) -> Lesson:
+    question = replace(scene.sample.question, options=tuple(options))
     tool, reading = rng.random() >= _DIRECT_SHARE, rng.random() < _READING_SHARE
     limit = dialect.limits.max_calls
     boxes: list[Box] = []
