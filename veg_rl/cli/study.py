@@ -9,7 +9,7 @@ from veg_rl.cli.exits import run_command
 from veg_rl.cli.flags import add_json_flag, show
 from veg_rl.errors import InputError
 
-_HARD_SEEDS = (3, 4)  # of the two starters and their scenes; seeds 0 to 2 were used in development
+_HARD_SEEDS = (3, 4)  # of the two starters and their scenes; the settings were chosen on others
 
 
 def main(default: Path, argv: Sequence[str] | None = None) -> int:

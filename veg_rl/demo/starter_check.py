@@ -19,7 +19,7 @@ from veg_rl.seeds import seed_for
 
 log = logging.getLogger(__name__)
 
-_ATTEMPTS = 20  # of the harder scenes' starters, 3 in 8 have passed
+_ATTEMPTS = 20
 _LEAST_READ = 0.95  # a reward can teach where to look, but hardly mends a starter that confuses two colours
 _LEAST_GAIN = 0.15  # from the tool; a starter that has learned to read crops gains 0.3
 _BATCH = 128
