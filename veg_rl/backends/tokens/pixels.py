@@ -22,7 +22,7 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CACHE_BYTES = 512 * 2**20
 _PIXELS_A_CALL = 2**17  # for tiny images the processor's overhead is most of the cost, so they share a call
 _PIXELS_AHEAD = 2**24  # about 400 MB of tensors
-_WORKERS = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "pixels")
+_THREADS = min(8, os.cpu_count() or 1)
 _RESOLUTION = ("size", "max_image_size", "patch_size", "merge_size", "do_image_splitting", "max_patches")
 
 Tensors = Mapping[str, torch.Tensor]
@@ -57,16 +57,20 @@ class Pixels:
     def prepare(self, views: Iterable[View]) -> None:
         """Start processing the first few large views in background threads. Others pending are cancelled."""
         earlier, self._ahead, room = self._ahead, {}, _PIXELS_AHEAD
+        workers = ThreadPoolExecutor(_THREADS, "pixels")
         for view in views:
             if room <= 0:
                 break
             large = max(view.size.area, view.photo.size.area) > _PIXELS_A_CALL
             if large and view not in self._cache and view not in self._ahead:
                 begun = earlier.pop(view, None)
-                self._ahead[view] = begun or _WORKERS.submit(self._process_alike, [view], self._twin)
+                self._ahead[view] = begun or workers.submit(self._process_alike, [view], self._twin)
                 room -= view.size.area
         for future in earlier.values():
             future.cancel()
+        # An idle worker would keep its OpenMP threads. With more of those than cores, OpenMP puts them to
+        # sleep between operations, which makes sampling on a CPU much slower.
+        workers.shutdown(wait=False)
 
     def of(self, views: Sequence[View]) -> list[Tensors]:
         return through_cache(self._cache, views, self._process)
