@@ -3,7 +3,7 @@
     python benchmarks/gate.py --out runs/gate-benchmark [--scenes DIR] [--seeds 0 1 2] [--only hard|free_text]
 
 Each has one starter. A seed draws the scenes to fit on, those to measure on, and the rollouts.
-`--scenes` may name the study's `hard.scenes`, which spares teaching that starter again.
+`--scenes` may name a folder that `prepare_hard` made with seed 0, which spares teaching that starter again.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Shared prefixes against the plain way: every row whole, through the model's own forward pass."""
 
 import logging
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -230,12 +231,15 @@ def test_a_request_too_large_for_memory_fails_alone_and_leaves_the_batch_size(ch
     assert "--max-pixels" in replies[1].error and backend.batch_size == 8
 
 
-def test_pixels_made_ahead_are_those_made_on_demand(checkpoint, questions, monkeypatch):
+def test_pixels_made_ahead_are_those_made_on_demand_and_their_workers_end(checkpoint, questions, monkeypatch):
     rig = Rig(checkpoint, questions)
     expected = rig.readings(rig.backend())
     monkeypatch.setattr("veg_rl.backends.tokens.pixels._PIXELS_A_CALL", 1)
     rig.encoder = Encoder(rig.encoder.processor, {})
     assert rig.readings(rig.backend()) == approx(expected, abs=1e-5) and "_twin" in vars(rig.encoder.pixels)
+    for worker in (thread for thread in threading.enumerate() if thread.name.startswith("pixels")):
+        worker.join(30)
+        assert not worker.is_alive()
 
 
 @given(
