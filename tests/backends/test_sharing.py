@@ -99,6 +99,20 @@ def test_spans_that_go_alone_and_unmasked_read_the_same(checkpoint, questions, m
     Rig(checkpoint, questions, device=device).check()
 
 
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_merged_spans_read_and_sample_the_same(checkpoint, questions, monkeypatch, device):
+    for name in ("_LONG", "_CALL", "_CALL_ON_CPU"):
+        monkeypatch.setattr(grouping, name, 0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    rig, merged, attend = Rig(checkpoint, questions, device=device), [], attention._Merged.attend
+    monkeypatch.setattr(attention._Merged, "attend", lambda *own: merged.append(own[0]) or attend(*own))
+    rig.check()
+    prompt = conversation(rig.dialect, questions[0], Trajectory())
+    requests = [Generate(prompt, Decoding(temperature=1), seed, 6) for seed in range(4)]
+    assert rig.backend().generate(requests) == rig.backend(cache_gib=0).generate(requests)
+    assert merged[-1].widths == [1] * 4
+
+
 def test_the_cache_stays_under_its_cap_and_changes_no_reading(checkpoint, questions):
     rig, cap = Rig(checkpoint, questions, "qwen2_5_vl"), 2**18
     free, capped = rig.backend(), rig.backend(cache_gib=cap / 2**30)

@@ -64,7 +64,8 @@ class Pass:
         self._groups: list[_Merged | _Padded] = []
         results, done = np.empty(firsts[-1], np.int64), 0
         merged, padded = group_spans(spans, on_cpu=device.type == "cpu")
-        for kind, members in [*((_Merged, own) for own in merged), *((_Padded, own) for own in padded)]:
+        for number, members in enumerate([*merged, *padded]):
+            kind = _Merged if number < len(merged) else _Padded
             group = kind([spans[index] for index in members], firsts[members], device)
             self._groups.append(group)
             for index, width in zip(members, group.widths, strict=True):
@@ -117,29 +118,22 @@ class _Merged:
 
     def __init__(self, spans: Sequence[Span], firsts: Ints, device: torch.device) -> None:
         self.widths = [span.new for span in spans]
-        pieces, columns, count = [], [], 0
-        last = own = np.empty(0, np.int64)
-        for path, _ in spans:
+        queries: list[int] = []
+        seen: list[Ints] = []  # for each query, the columns of the keys that it attends to
+        last = columns = slots = np.empty(0, np.int64)
+        for (path, new), first in zip(spans, firsts, strict=True):
             shared = common_length(last, path)
-            last, own = path, np.concatenate([own[:shared], count + np.arange(len(path) - shared)])
-            pieces.append(path[shared:])
-            columns.append(own)
-            count += len(path) - shared
-        hidden = np.ones((sum(self.widths), _aligned(count)), bool)
-        seen = (
-            own[: len(own) - new + step + 1]
-            for own, new in zip(columns, self.widths, strict=True)
-            for step in range(new)
-        )
+            columns = np.concatenate([columns[:shared], len(slots) + np.arange(len(path) - shared)])
+            last, slots = path, np.concatenate([slots, path[shared:]])
+            queries += range(first, first + new)
+            seen += [columns[: place + 1] for place in range(len(path) - new, len(path))]
+        slots = slots.take(np.arange(_aligned(len(slots))), mode="clip")
+        hidden = np.ones((len(queries), len(slots)), bool)
         for row, visible in zip(hidden, seen, strict=True):
             row[visible] = False
-        queries = np.concatenate(
-            [first + np.arange(new) for first, new in zip(firsts, self.widths, strict=True)]
-        )
-        slots = np.concatenate(pieces).take(np.arange(_aligned(count)), mode="clip")
-        self._queries, self._slots, self._hidden = (
-            torch.from_numpy(a[None]).to(device) for a in (queries, slots, hidden)
-        )
+        self._queries = torch.tensor([queries], device=device)
+        self._slots = torch.from_numpy(slots[None]).to(device)
+        self._hidden = torch.from_numpy(hidden[None]).to(device)
         self._mask: torch.Tensor | None = None
 
     def attend(self, query: torch.Tensor, stored: torch.Tensor, scale: float | None) -> torch.Tensor:
@@ -157,8 +151,11 @@ def _gather(
     query: torch.Tensor, tokens: torch.Tensor, stored: torch.Tensor, slots: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The queries, keys and values of a batch of `tokens` and `slots`, each [row, head, token, dimension]."""
-    key, value = stored.index_select(0, slots.flatten()).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
-    return query.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2), key, value
+    query = torch.unflatten(query.index_select(0, tokens.flatten()), 0, tokens.shape)
+    key, value = torch.unflatten(stored.index_select(0, slots.flatten()), 0, slots.shape).permute(
+        2, 0, 3, 1, 4
+    )
+    return query.transpose(1, 2), key, value
 
 
 def _mask(hidden: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
