@@ -352,13 +352,9 @@ def test_two_workers_share_a_study_that_resumes_and_its_starter_works_as_any_mod
     assert [run["accuracy"], run["calls"]] == approx([summary["arms"]["tool"]["acc"], summary["mean_calls"]])
     assert run["curves"]["step"] == [1, 2] and None not in run["curves"]["veg/accuracy"]
     assert (out / "study.png").read_bytes().startswith(b"\x89PNG")
-    assert not (out / "hard-1.scenes").exists()  # seed 3 is the second starter's
+    (scenes,) = out.glob("*.scenes")
+    assert scenes.name == "hard-4.scenes"  # training seed 3 is the second starter's
 
-    own = [
-        "--model_name_or_path",
-        out / "hard-2.scenes/starter",
-        "--dataset_name",
-        out / "hard-2.scenes/train.jsonl",
-    ]
+    own = ["--model_name_or_path", scenes / "starter", "--dataset_name", scenes / "train.jsonl"]
     third = study(*own, "--audit_share", 0.25, "--arms", "igpo", out=tmp_path / "own")
-    assert third["arms"]["igpo"]["runs"][0]["n"] == 2 and not (tmp_path / "own/hard-2.scenes").exists()
+    assert third["arms"]["igpo"]["runs"][0]["n"] == 2 and not list(tmp_path.glob("own/*.scenes"))
