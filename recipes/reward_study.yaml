@@ -9,7 +9,8 @@ settings: {}
 starters: []
 
 # Every arm is a setting of the one trainer. The target compares `default` with `outcome_only`.
-# The rivals' weights were chosen on development scenes, and suit the small starters.
+# The rivals' weights were chosen on development scenes, for the small starters. They matter a great deal:
+# docs/study.md compares others, so tune them for your own model.
 arms:
   default: {}
   outcome_only: {step_weight: 0, stop_weight: 0}
