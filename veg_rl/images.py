@@ -99,15 +99,16 @@ class Grid(NamedTuple):
             scale = cells / within[axis]
             first.append(min(math.floor((box[axis] + _SLACK) * scale), cells - 1))
             count.append(max(1, math.ceil((box[axis + 2] - _SLACK) * scale) - first[axis]))
-        return self._box(first, count, within)
+        return self.box(first, count, within)
 
     def placements(self, size: Size, within: Size) -> list[Box]:
         """Every box of whole cells that is nearest to this size."""
         count = [min(max(round(size[i] * self[i] / within[i]), 1), self[i]) for i in range(2)]
         firsts = product(*(range(self[i] - count[i] + 1) for i in range(2)))
-        return [self._box(first, count, within) for first in firsts]
+        return [self.box(first, count, within) for first in firsts]
 
-    def _box(self, first: Sequence[int], count: Sequence[int], within: Size) -> Box:
+    def box(self, first: Sequence[int], count: Sequence[int], within: Size) -> Box:
+        """So many cells across and down, from the `first` column and row."""
         left, top = (first[i] * within[i] // self[i] for i in range(2))
         width, height = (math.ceil(count[i] * within[i] / self[i]) for i in range(2))
         return Box(left, top, left + width, top + height)

@@ -6,16 +6,14 @@ Point 0 is just after the question, and point i is just after observation i.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from string import ascii_uppercase
-from typing import Any, TypeVar
+from typing import Any
 
 from veg_rl.images import Box, Photo, View
 from veg_rl.matching import matches
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,14 @@ class Question:
         return tuple(ascii_uppercase[: len(self.options)])
 
 
+class Need(StrEnum):
+    """What a survey found that an item needs."""
+
+    NONE = "none"  # the model is sure and right with no crop
+    CROP = "crop"
+    UNKNOWN = "unknown"  # no crop was seen to help
+
+
 @dataclass(frozen=True)
 class Sample:
     id: str
@@ -49,7 +55,10 @@ class Sample:
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     cluster: str | None = None  # items that share it, such as one shop's receipts, are not independent
     answer_boxes: tuple[Box, ...] = ()  # every place that shows the answer, if any one of them would do
-    box_image: int = 0  # the index of the image that both kinds of box lie in
+    box_image: int = 0  # the index of the image that the boxes lie in
+    need: Need | None = None  # None if it was not surveyed
+    # The crops that a survey found to help, best first. They stand in for gold boxes when an aim is scored.
+    good_crops: tuple[Box, ...] = ()
 
     @property
     def boxed_photo(self) -> Photo:
@@ -145,11 +154,6 @@ class Trajectory:
     def turn_starts(self) -> list[int]:
         """The point at which each turn began."""
         return [sum(call.turn < turn for call in self.calls) for turn in range(len(self.turns))]
-
-    def when_called(self, by_point: Sequence[T]) -> list[T]:
-        """For each call, the value where its turn began: the model chose it before any crop of that turn."""
-        turns = [call.turn for call in self.calls]
-        return [by_point[turns.index(turn)] for turn in turns]
 
     def until(self, checkpoint: int) -> "Trajectory":
         """As it stood at that probe point, with nothing that was generated later."""

@@ -74,8 +74,8 @@ def test_it_gets_its_dialect(folder, monkeypatch):
 
 def test_the_recipe_adapts_the_familys_layers(folder, monkeypatch, tmp_path):
     pytest.importorskip("transformers", "5.17")  # the audit runs on older ones
+    from veg_rl.rewards.common.starter import Starter
     from veg_rl.rewards.config import VegConfig
-    from veg_rl.rewards.recipe.starter import Starter
 
     monkeypatch.setitem(FAMILIES, "llava", LLAVA)
     starter = Starter.find(ModelConfig(str(folder), use_peft=True), VegConfig(str(tmp_path)))

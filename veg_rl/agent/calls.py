@@ -174,7 +174,7 @@ def write_call(
     arguments = _own_arguments(function, body)
     if tool:
         arguments = {key: value for key, value in arguments.items() if key in (function.box, function.source)}
-    if function.source and not function.source_names:
+    if function.source and syntax.names_images:
         arguments[function.source] = image + function.counts_from
     return write_named(syntax, tool or function.name, arguments)
 

@@ -120,6 +120,18 @@ class CallSyntax(_Section):
         return self.coordinates in ("shown_pixels", "uncapped_pixels")
 
     @property
+    def cells(self) -> Grid | None:
+        """The grid that a call we write must follow: the dialect's, or that of its coarse coordinates."""
+        side = self.coordinates
+        coarse = isinstance(side, float) and side.is_integer() and 1 < side <= _MOST_CELLS
+        return self.grid or (Grid(int(side), int(side)) if coarse else None)
+
+    @property
+    def names_images(self) -> bool:
+        """Whether a call can be aimed at any of a question's images, and not just at the first."""
+        return bool(self.function and self.function.source and not self.function.source_names)
+
+    @property
     def own_kind(self) -> str:
         """The key of the dialect's own tool in `agent.tools.TOOLS`."""
         return self.tool or ("python" if self.program else "zoom")

@@ -38,6 +38,12 @@ class Thresholds(BaseModel):
         return Cutoffs(self.tau_sat, self.epsilon)
 
 
+class SurveySettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    depth: int = Field(default=3, ge=1, le=8)  # the most sizes of crop that an item is read with
+
+
 class AuditSettings(Thresholds):
     levels: tuple[Level, ...] = Field(default=get_args(Level), min_length=1)
     corruptions: tuple[Corruption, ...] = Field(default=get_args(Corruption), min_length=1)

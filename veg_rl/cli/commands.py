@@ -52,6 +52,12 @@ def _parser() -> ArgumentParser:
     audit.add_argument("--config", metavar="YAML", help="flag values; typed flags override them")
     flags.add_code_flags(audit)
 
+    survey = add_command(commands, "survey", _survey, "find which items need a crop, and which crop")
+    for title, section in flags.SURVEY.items():
+        add_flags(survey.add_argument_group(title), section)
+    survey.add_argument("--config", metavar="YAML", help="flag values; typed flags override them")
+    flags.add_code_flags(survey)
+
     check = add_command(commands, "check", _check, "find out in seconds whether a set-up can be trusted")
     add_flags(check, flags.MODEL | flags.DIALECT)
     check.add_argument("--config", metavar="YAML", help="audit config; reads its model and dialect keys")
@@ -77,7 +83,7 @@ def _parser() -> ArgumentParser:
         add_flags(curve.add_argument_group(title), section)
     flags.add_code_flags(curve)
 
-    merge = add_command(commands, "merge", _merge, "put the shards of an audit together")
+    merge = add_command(commands, "merge", _merge, "put the shards of an audit or a survey together")
     merge.add_argument("shards", metavar="SHARD", nargs="+", help="each shard's run folder")
     merge.add_argument("--out", metavar="DIR", required=True, help="the whole run's folder")
     add_flags(merge, flags.MOVED_IMAGES)
@@ -91,22 +97,26 @@ def _parser() -> ArgumentParser:
     add_gate_commands(commands.add_parser("gate", help="train, measure or serve a gate on useless calls"))
     add_verl_command(commands)
 
-    add_json_flag(teach, audit, check, report, compare, curve, merge)
+    add_json_flag(teach, audit, survey, check, report, compare, curve, merge)
     return parser
 
 
-def _values(args: Namespace, *required: str) -> dict[str, Any]:
+def _values(args: Namespace, *required: str, command: str = "audit") -> dict[str, Any]:
     """The --config file's values, overridden by the flags. Both go through the same parser."""
     from veg_rl.files import read_yaml
 
-    names = [name for section in flags.AUDIT.values() for name in section]
+    names = [
+        name
+        for section in (flags.SURVEY if command == "survey" else flags.AUDIT).values()
+        for name in section
+    ]
     values = given(args, *names)
     if args.config:
         content = read_yaml(Path(args.config))
         if {"seed", "seeds"} & values.keys():  # either flag wins over both keys
             content = {key: value for key, value in content.items() if key not in ("seed", "seeds")}
         try:
-            values = given(_parser().parse_args(["audit", *as_flags(content, names)]), *names) | values
+            values = given(_parser().parse_args([command, *as_flags(content, names)]), *names) | values
         except InputError as error:
             raise InputError(f"{args.config}: {error}") from None
     if missing := [f"--{name}" for name in required if name not in values]:
@@ -124,21 +134,33 @@ def _demo(args: Namespace) -> int:
 
 
 def _audit(args: Namespace) -> int:
-    from veg_rl.agent.loading import short_name
     from veg_rl.audit import format_spread, run_audit, run_seeds
 
     values = _values(args, "model")
-    if not (data := values.setdefault("data", values.get("trajectories"))):
+    if not values.setdefault("data", values.get("trajectories")):
         raise InputError("give --data")
-    name = f"{short_name(values['model'])}-{Path(data.replace(':', '/')).stem}"
-    part = f"/shard-{values['shard'].replace('/', '-of-')}" if "shard" in values else ""
-    out = values.setdefault("out", f"runs/{name}{part}")
+    out = values.setdefault("out", _default_out(values))
     if "seeds" in values and "seed" in values:
         raise InputError("give --seed or --seeds, not both")
     values |= given(args, "allow_code", "tools")
     if "seeds" in values:
         return show(args, run_seeds(**values), format_spread)
     return _show_summary(args, run_audit(**values), out)
+
+
+def _survey(args: Namespace) -> int:
+    from veg_rl.audit import run_survey
+
+    values = _values(args, "model", "data", command="survey") | given(args, "allow_code", "tools")
+    out = values.setdefault("out", _default_out(values, "-survey"))
+    return _show_summary(args, run_survey(**values), out)
+
+
+def _default_out(values: dict[str, Any], suffix: str = "") -> str:
+    from veg_rl.agent.loading import short_name
+
+    name = f"{short_name(values['model'])}-{Path(values['data'].replace(':', '/')).stem}{suffix}"
+    return f"runs/{name}" + (f"/shard-{values['shard'].replace('/', '-of-')}" if "shard" in values else "")
 
 
 def _check(args: Namespace) -> int:
@@ -176,9 +198,12 @@ def _export(args: Namespace) -> int:
 
 
 def _show_summary(args: Namespace, summary: dict[str, Any], folder: str, *, sweep: bool = False) -> int:
-    from veg_rl.audit import format_summary
+    from veg_rl.audit import format_summary, format_survey
 
     page = Path(folder) / "report.html"
+    if summary.get("kind") == "survey":
+        files = f"Report: {page}\nItems, with their needs and boxes: {page.with_name('items.jsonl')}"
+        return show(args, summary, lambda summary: f"{format_survey(summary)}\n\n{files}")
     return show(args, summary, lambda summary: f"{format_summary(summary, sweep=sweep)}\n\nReport: {page}")
 
 

@@ -90,6 +90,10 @@ _RUN: Flags = {
     "out": {"metavar": "DIR", "help": "the run folder, resumed if it exists (default: runs/MODEL-DATA)"},
     "levels": {"help": "any of policy,trajectory,step (default: all)"},
     "corruptions": {"help": "any of random_crop,noise,blank (default: all)"},
+    "survey": {
+        "metavar": "DIR",
+        "help": "a survey of these items, for aim and adaptiveness with no gold boxes",
+    },
     "crops": {"choices": ["model", "gold"], "help": "gold makes the call at each item's boxes"},
     "seed": {"type": int, "help": "of every random draw (default 0)"},
     "seeds": {"type": _numbers, "metavar": "N,N", "help": "one run per seed, and the spread across them"},
@@ -100,6 +104,20 @@ _RUN: Flags = {
     "skip_check": {"action": BooleanOptionalAction, "help": "continue even if the set-up fails a check"},
 }
 AUDIT = {"the model": MODEL, "the items": _ITEMS, "the run": _RUN, "the dialect, and changes to it": DIALECT}
+SURVEY: dict[str, Flags] = {
+    "the model": MODEL,
+    "the items": {name: flag for name, flag in _ITEMS.items() if name != "trajectories"}
+    | {"limit": {"type": int, "help": "survey only the first N items"}},
+    "the run": {
+        "out": {"metavar": "DIR", "help": "resumed if it exists (default: runs/MODEL-DATA-survey)"},
+        "depth": {"type": int, "help": "the most sizes of crop to try, each half of the last (default 3)"},
+        "shard": {"metavar": "I/N", "help": "survey one of N parts of the items, for `merge`"},
+        **{name: _RUN[name] for name in ("seed", "tau_sat", "tau_sat_text", "skip_check")},
+    },
+    "the dialect, and changes to it": {
+        name: DIALECT[name] for name in ("dialect", "wording", "coordinates", "max_pixels", "max_tokens")
+    },
+}
 
 COMPARE: Flags = {
     "accuracy_margin": {"type": float, "help": "allowed drop (default 0.02)"},
@@ -132,11 +150,11 @@ TEACH: dict[str, Flags] = {
         "feature_dir": {"metavar": "DIR", "help": "cache a frozen vision encoder's features here"},
     },
     "the lessons": {
-        "data": {"metavar": "NAME_OR_PATH", "help": "items with gold `boxes`, as an audit reads them"},
+        "data": {"metavar": "NAME_OR_PATH", "help": "a survey's items.jsonl, or items with gold `boxes`"},
         "trajectories": {"metavar": "FILE", "help": "teach these OpenAI-style conversations instead"},
         "image_root": _ITEMS["image_root"],
         "limit": {"type": int, "help": "take only the first N items"},
-        "call_share": {"type": float, "help": "how often an item is taught with calls (default 0.75)"},
+        "call_share": {"type": float, "help": "with no survey: how often it calls (default 0.75)"},
         "miss_share": {"type": float, "help": "how often those begin with a miss (default 0.2)"},
         "direct_share": {"type": float, "help": "how often it is also taught with no tool (default 0.5)"},
         "box_padding": {"type": float, "help": "margin, as a share of the box's sides (default 0.25)"},

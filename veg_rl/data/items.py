@@ -28,12 +28,20 @@ def beyond_one_image(sample: Sample) -> tuple[str | int, ...]:
     return (*more, sample.question.video, sample.box_image) if more else ()
 
 
+def content_of(sample: Sample) -> tuple[object, ...]:
+    """What makes two items the same, whatever their ids and the order of their options."""
+    question = sample.question
+    gold = sample.answer if sample.free_text else question.options[sample.gold]
+    return tuple(photo.digest for photo in question.photos), question.text, frozenset(question.options), gold
+
+
 def fingerprint(samples: Sequence[Sample]) -> str:
     """A digest of the items' content, whatever their order and wherever their images are kept."""
     rows = sorted(
         (s.id, s.question.photo.digest, s.question.text, s.question.options, s.answer, s.boxes)
         + ((s.cluster, s.answer_boxes) if s.cluster or s.answer_boxes else ())
         + beyond_one_image(s)
+        + ((s.need,) if s.need else ())
         for s in samples
     )
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]

@@ -35,7 +35,7 @@ from veg_rl.data.tally import LeftOut, Tally
 from veg_rl.data.training import is_training, read_training
 from veg_rl.errors import InputError
 from veg_rl.images import Box, Photo
-from veg_rl.nouns import Question, Sample
+from veg_rl.nouns import Need, Question, Sample
 from veg_rl.seeds import seed_for
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
     question = Question(first, text, options, tuple(more), video=images.video and bool(more))
     categories = row.text("category"), row.text("subcategory")
     columns, cluster = other_columns(row, images.columns, too_large), row.text("cluster")
-    sample = Sample("", question, answer, (), *categories, columns, cluster)
+    sample = Sample("", question, answer, (), *categories, columns, cluster, need=_need(row))
     index = box_image(row, len(shown))
     if index is None and has_boxes(row):
         if not asked:
@@ -131,6 +131,12 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
     # A missing id is derived from the content, so it survives a change of order, format or folder.
     derived = seed_for(first.digest, text, *options, *beyond_one_image(sample))
     return replace(sample, id=row.text("id") or f"{derived:016x}")
+
+
+def _need(row: Row) -> Need | None:
+    """A column of that name with other values is the user's own."""
+    written = str(row.cells.get("need")).strip().casefold()
+    return next((need for need in Need if need == written), None)
 
 
 def _boxes(row: Row, photo: Photo, image: File | None, tally: Tally) -> tuple[Box, ...]:

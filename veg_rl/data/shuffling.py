@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
-from veg_rl.nouns import Sample
+from veg_rl.nouns import Question, Sample
 from veg_rl.seeds import seed_for
 
 # "Above" alone is an ordinary answer to a question about a picture.
@@ -45,6 +45,12 @@ def named_by(option: str, letters: Sequence[str]) -> set[str]:
     """The letters of the options that this one names, as `Both A and B` does and `Gate A` does not."""
     rest = _JOINING.sub(" ", option).upper().split()
     return set(rest) if set(rest) <= set(letters) and len(option.strip()) > 1 else set()
+
+
+def refers_to_others(question: Question) -> bool:
+    """Whether some option means nothing alone, as `None of the above` does, or a mark in the picture."""
+    options, letters = question.options, question.letters
+    return options == letters or any(named_by(own, letters) or _POINTS.search(own) for own in options)
 
 
 def _interchangeable(sample: Sample) -> list[list[int]]:

@@ -9,7 +9,7 @@ import torch
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tasks import Task
 from veg_rl.demo.model import make_model
-from veg_rl.rewards.recipe.progress import show_progress
+from veg_rl.rewards.common.progress import show_progress
 from veg_rl.rewards.teaching.lessons import Lesson
 from veg_rl.rewards.teaching.settings import TeachConfig
 from veg_rl.rewards.teaching.trainer import LessonTrainer

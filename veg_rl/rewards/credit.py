@@ -31,13 +31,14 @@ def step_credit(
     correct: bool,
     group_solved: bool,
     saturated: Sequence[bool] | None = None,
+    needs_crop: bool = False,
     rule: CreditRule = _DEFAULT,
 ) -> list[float]:
     """The credit of each of a rollout's n calls. `gaps` holds g_0 to g_n; a missing VEG is None or NaN.
 
     `group_solved` says whether any rollout of the same item was correct. `saturated` marks the calls
-    that came when the answer was already known; by default, those after a gap above `tau_sat`. Give it
-    when a turn holds several calls, because they were all made at the gap before that turn.
+    that came when the answer was already known; by default, those after a gap above `tau_sat`.
+    `needs_crop` says that a survey found a crop that helps, so a miss is free until one is found.
     """
     if saturated is None:
         saturated = list(map(Cutoffs(rule.tau_sat, rule.epsilon).saturated, gaps[:-1]))
@@ -52,8 +53,9 @@ def step_credit(
             credits.append(float(min(gain, room)))
             room -= credits[-1]
         else:
-            # If no sibling was right, penalising the search would teach the model to give up.
-            credits.append(-rule.idle_penalty if bad or group_solved else 0.0)
+            # Penalising a search that is still needed would teach the model to give up.
+            searching = not group_solved or (needs_crop and room == rule.credit_cap)
+            credits.append(-rule.idle_penalty if bad or not searching else 0.0)
     return credits
 
 

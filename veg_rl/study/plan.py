@@ -87,7 +87,8 @@ class Plan(BaseModel):
         own: dict[str, JsonValue] = {**self.arms[arm], "seed": seed, "output_dir": folder}
         last = [word for name, value in own.items() for word in (f"--{name}", *_words(value))]
         starter = self.starters[self.starter_of(seed)] if self.starters else {}
-        return parse_settings([*self.flags, *last], self.settings | starter)
+        # The study compares rewards, and a survey's lessons would do much of their work.
+        return parse_settings([*self.flags, *last], {"survey": False} | self.settings | starter)
 
     def claim(self) -> None:
         """Write `plan.json`. Arms and seeds may be added, but the settings of a finished run are fixed."""

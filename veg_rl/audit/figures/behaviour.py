@@ -8,14 +8,13 @@ from statistics import fmean
 from veg_rl.agent.answers import names_answer
 from veg_rl.agent.calls import reasoning_of
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.figures.schema import Accuracy, Aim, Behaviour, Habits
+from veg_rl.audit.figures.schema import Accuracy, Behaviour, Habits
 from veg_rl.audit.figures.stats import share
 from veg_rl.audit.levels.arms import Record
-from veg_rl.images import Box, View
-from veg_rl.nouns import Ending, Sample
+from veg_rl.images import Box
+from veg_rl.nouns import Ending
 
 TINY = 0.04  # of the image's area
-SHOWN = 0.5  # of a gold box's area
 REPEATED = 0.5  # intersection over union with an earlier box, or the share of frames that were shown before
 
 
@@ -55,31 +54,6 @@ def habits(records: Sequence[Record], dialect: Dialect) -> Habits:
                 boxes.append(box)
     answer_first = share((record.cluster, _answered_first(record, dialect)) for record in records)
     return Habits(answer_first=answer_first, tiny_crops=share(tiny), repeated_crops=share(repeated))
-
-
-def aim(records: Sequence[Record]) -> Aim | None:
-    """How often a crop shows the answer, and how often a counterfactual does, which biases VEG down.
-
-    Items with no gold boxes are left out.
-    """
-    crops, counterfactuals = [], []
-    if not (located := [r for r in records if r.sample.answer_boxes or r.sample.boxes]):
-        return None
-    for record in located:
-        tool = record.arms["tool"]
-        calls = (call for call in tool.trajectory.calls if call.box and call.views)
-        crops += [(record.cluster, coverage(record.sample, call.views)) for call in calls]
-        swaps = (swap for own in tool.evidence.counterfactuals for swap in own) if tool.evidence else ()
-        counterfactuals += [(record.cluster, coverage(record.sample, swap.views)) for swap in swaps]
-    real, swapped = (share((unit, part >= SHOWN) for unit, part in own) for own in (crops, counterfactuals))
-    return Aim(n=len(located), crop_hits=real, counterfactual_hits=swapped, coverage=share(crops))
-
-
-def coverage(sample: Sample, views: Sequence[View]) -> float:
-    """The largest share of any of the item's `answer_boxes`, or else of its `boxes`, that one view shows."""
-    boxes = [view.box for view in views if view.photo.digest == sample.boxed_photo.digest]
-    places = sample.answer_boxes or sample.boxes
-    return max((place.overlap(box) for box in boxes for place in places), default=0.0)
 
 
 def _answered_first(record: Record, dialect: Dialect) -> bool | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import StrEnum
 
-from veg_rl.audit.figures.behaviour import SHOWN, coverage
+from veg_rl.audit.figures.looking import any_hits, is_located
 from veg_rl.audit.figures.schema import Part, WrongPriors
 from veg_rl.audit.figures.stats import share
 from veg_rl.audit.levels.veg import Diagnosis, Step
@@ -31,10 +31,10 @@ def cause_of(diagnosis: Diagnosis) -> Cause | None:
         return Cause.ALREADY_KNEW
     if all(call.malformed for call in calls):
         return Cause.MALFORMED
-    if not (sample.answer_boxes or sample.boxes):
+    if not is_located(sample):
         return Cause.UNKNOWN_AIM
     pairs = zip(calls, diagnosis.steps, strict=True)
-    if hits := [(call, step) for call, step in pairs if call.box and coverage(sample, call.views) >= SHOWN]:
+    if hits := [(call, step) for call, step in pairs if call.box and any_hits(sample, call.views)]:
         return Cause.UNUSED if any(_had_a_result(*hit) for hit in hits) else Cause.NO_RESULT
     return Cause.UNKNOWN_AIM if any(call.unlocated for call in calls) else Cause.AIMED_ELSEWHERE
 

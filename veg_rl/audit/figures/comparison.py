@@ -62,7 +62,6 @@ def compared(
         if all(scales.values()) and (scale := scales[old.sample.free_text])
     ]
     accuracy = _change(pairs, lambda d: d.correct)
-    held = round(accuracy.change.measured + accuracy_margin, 9) >= 0
     net = _change(pairs, lambda d: d.calibrated_net, partial(difference, bound=2))
     checks = {
         "calibrated": _moved(_change(pairs, _in(Group.CALIBRATED)), +1),
@@ -71,7 +70,7 @@ def compared(
         "modes_matched": _moved(_change(matched, _in(*_MODES)), -1),
         "calibrated_net": _moved(net, +1),
         "modes_or_unscored": _moved(_change(pairs, _in(*_MODES, Group.UNSCORED)), -1),
-        "accuracy": Check(**dict(accuracy), result="pass" if held else "fail"),
+        "accuracy": accuracy_held(accuracy, accuracy_margin),
     }
     unreadable = [
         f"{side}: {problem}"
@@ -188,6 +187,16 @@ def _moved(moved: Change, direction: int) -> Check:
     if moved.change.value is not None and direction * moved.change.value <= 1e-12:
         return Check(**dict(moved), result="fail")
     return Check(**dict(moved), result="pass" if moved.change.direction == direction else "unclear")
+
+
+def accuracy_held(accuracy: Change, margin: float) -> Check:
+    """`pass` if the interval rules out a loss beyond the margin. `fail` if the estimate is such a loss, and
+    the interval shows a loss."""
+    change = accuracy.change
+    if change.ci and change.ci[0] >= -margin:
+        return Check(**dict(accuracy), result="pass")
+    lost = change.direction < 0 and round(change.measured + margin, 9) < 0
+    return Check(**dict(accuracy), result="fail" if lost else "unclear")
 
 
 def _detectable(*changes: Estimate) -> float | None:

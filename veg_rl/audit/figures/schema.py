@@ -132,12 +132,37 @@ class Part(Figures):
     share: Estimate
 
 
+class FixedAim(Figures):
+    """On the rollouts that have a crop, and whose evidence is located."""
+
+    n: int
+    first_crop_hits: Estimate
+    fixed_crop_hits: Estimate  # of the same size, at the one place that is best for these items
+    lead: Estimate
+
+
+class UsualPlace(Figures):
+    n: int
+    box: list[float]  # x1, y1, x2, y2, in shares of the image's sides
+    share: Estimate  # of the rollouts' first crops
+
+
+class Adaptiveness(Figures):
+    score: Estimate  # the mean of `no_call` and `call`
+    need_none: int
+    need_crop: int
+    no_call: Estimate  # where no crop is needed
+    call: Estimate  # where one is
+
+
 class Category(PolicyLevel):
     n: int
     mean_calls: Estimate = MISSING
     # These two are empty without the step level.
     groups: dict[str, Part] = {}
     by_reading: dict[str, CallFigures] = {}  # `gap` for items with options, and `likelihood` for free text
+    aim: FixedAim | None = None
+    adaptiveness: Adaptiveness | None = None
 
 
 class WrongPriors(Part):
@@ -154,9 +179,11 @@ class GroupFigures(Part, Habits):
 
 class Aim(Figures):
     n: int
+    by_survey: int = 0  # how many of those items are located by a survey, and not by gold boxes
     crop_hits: Estimate
     counterfactual_hits: Estimate
     coverage: Estimate = MISSING  # how much of a gold box a crop shows, on average
+    fixed: FixedAim | None = None
 
 
 class Placebo(Figures):
@@ -212,6 +239,8 @@ class Summary(Figures):
     step_skipped: str | None
     behaviour: Behaviour | None
     aim: Aim | None = None
+    usual_place: UsualPlace | None = None
+    adaptiveness: Adaptiveness | None = None
     categories: dict[str, Category]
     benchmark: BenchmarkScores | None
     usage: dict[str, int | None] | None

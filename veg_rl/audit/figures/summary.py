@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.figures.behaviour import aim, behaviour
+from veg_rl.audit.figures.behaviour import behaviour
 from veg_rl.audit.figures.budget import accuracy_by_budget
 from veg_rl.audit.figures.causes import mode1_causes, wrong_priors
 from veg_rl.audit.figures.failures import failed_items
+from veg_rl.audit.figures.looking import adaptiveness, against_fixed, aim, usual_place
 from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.figures.schema import (
     ArmFigures,
@@ -76,8 +77,10 @@ def summarise(run: Run, thresholds: Thresholds) -> Summary:
         budget=accuracy_by_budget(diagnoses) if pairs else None,
         step_skipped=manifest.step_skipped,
         behaviour=behaviour(records, dialect) if settings.crops == "model" else None,
-        aim=aim(records),
-        categories=_categories(records, diagnoses, bootstrap),
+        aim=aim(records, dialect),
+        usual_place=usual_place(records),
+        adaptiveness=adaptiveness(records),
+        categories=_categories(records, diagnoses, dialect, bootstrap),
         benchmark=_benchmark(records, benchmark) if benchmark else None,
         usage=run.usage,
         warnings=[],
@@ -114,7 +117,7 @@ def _benchmark(records: Sequence[Record], name: str) -> BenchmarkScores:
 
 
 def _categories(
-    records: Sequence[Record], diagnoses: Sequence[Diagnosis], bootstrap: Mean
+    records: Sequence[Record], diagnoses: Sequence[Diagnosis], dialect: Dialect, bootstrap: Mean
 ) -> dict[str, Category]:
     def category(name: str) -> Category:
         own = [record for record in records if record.sample.category == name]
@@ -130,6 +133,8 @@ def _categories(
                 if rows
             },
             by_reading=by_reading(probed, bootstrap),
+            aim=against_fixed(own, dialect),
+            adaptiveness=adaptiveness(own),
         )
 
     names = sorted({record.sample.category for record in records if record.sample.category})

@@ -10,6 +10,7 @@ from veg_rl.audit.levels.corruptions import corrupting
 from veg_rl.audit.levels.guesses import guess
 from veg_rl.audit.levels.look_alikes import look_alike
 from veg_rl.audit.levels.probe import Evidence, Probe
+from veg_rl.audit.levels.search import Search
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.settings import AuditSettings, Corruption, Thresholds
 from veg_rl.errors import BackendError
@@ -37,6 +38,7 @@ class Record:
     failed_arms: tuple[str, ...] = ()
     calls_made: int | None = None
     own_calls: bool = True  # False with gold crops; comes from the run's settings, and is not stored
+    search: Search | None = None  # in a survey, which has no arms
 
     @property
     def image(self) -> str:
@@ -163,11 +165,12 @@ def _or_error(arm: Task[Arm]) -> Task[Arm | str]:
 def judged(record: Record) -> Task[Record]:
     """Ask the judge, once each, about the free-text answers that no rule accepts."""
     sample = record.sample
-    if not (sample.free_text and record.arms):
+    if not (sample.free_text and (record.arms or record.search)):
         return record
     arms = record.arms.values()
     given = {each.answer for arm in arms for each in (arm.trajectory, arm.forced) if each}
     given |= {own.answer for arm in arms if arm.evidence for own in arm.evidence.guesses if own}
+    given |= {look.answer for look in record.search.looks} if record.search else set()
     doubtful = {answer for answer in given if answer and not sample.solved_by(Trajectory(answer=answer))}
     answers = sorted(doubtful - record.verdicts.keys())
     replies = yield [Judge(sample.question.text, sample.answer, answer) for answer in answers]

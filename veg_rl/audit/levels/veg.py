@@ -80,17 +80,16 @@ class Diagnosis:
     @cached_property
     def steps(self) -> list[Step]:
         steps, trajectory = [], self.trajectory
-        saturated = trajectory.when_called(self.saturated)
         for index, call in enumerate(trajectory.calls):
-            before = self.gaps[min(index, trajectory.seen)]
+            # Even inside a turn, or a policy could escape Mode 2 by sending its calls together.
+            point = min(index, trajectory.seen)
+            before, saturated = self.gaps[point], self.saturated[point]
             after = None if call.dropped else self.gaps[index + 1]
             swaps = () if call.dropped else self.evidence.counterfactuals[index]
             swapped = tuple(swap.reading.gap(self.sample.gold) for swap in swaps if swap.reading)
             if None in (before, after) or len(swapped) < len(swaps):
                 swapped = ()  # a mean over only the readings that are present would be biased
-            steps.append(
-                Step(index + 1, saturated[index], before, after, swapped, call.tool, call.passed_through)
-            )
+            steps.append(Step(index + 1, saturated, before, after, swapped, call.tool, call.passed_through))
         return steps
 
     @property

@@ -7,6 +7,7 @@ from veg_rl.agent.tasks import Task, run, together
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.probe import Probe
 from veg_rl.audit.levels.replay import prompted_as_recorded
+from veg_rl.audit.levels.search import Searcher
 from veg_rl.audit.store.folder import Manifest
 from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import BackendError
@@ -44,8 +45,7 @@ class SwapCheck:
 
     def _moved_readings(self) -> str | None:
         records = (*self.confirmed, *self.unconfirmed)
-        read = [r for r in records if (evidence := r.arms["tool"].evidence) and evidence.readings[-1]]
-        if not (witnesses := read[:_WITNESSES]):
+        if not (witnesses := list(filter(_has_a_reading, records))[:_WITNESSES]):
             return None
         moved = fmean(run(self.backend, together(map(self._movement, witnesses))))
         if moved <= _MOVED:
@@ -53,6 +53,10 @@ class SwapCheck:
         return f"taken again, the readings of {len(witnesses)} items move by {moved:.2f} on average"
 
     def _movement(self, record: Record) -> Task[float]:
+        if record.search:
+            last = record.search.looks[-1]
+            searcher = Searcher(self.manifest.dialect, record.sample, None, self.manifest.model)
+            return abs((yield from searcher.look(last.crop)).gold - last.gold)
         sample, tool, dialect = record.sample, record.arms["tool"], self.manifest.dialect
         if self.work.recordings:
             dialect = prompted_as_recorded(dialect, self.work.recordings[sample.id])
@@ -60,3 +64,9 @@ class SwapCheck:
         (now,) = yield from probe.readings([tool.trajectory.until(tool.trajectory.seen)])
         then = tool.evidence and tool.evidence.readings[-1]
         return abs(now.gap(sample.gold) - then.gap(sample.gold)) if now and then else 0.0
+
+
+def _has_a_reading(record: Record) -> bool:
+    if record.search:
+        return record.search.reading != "answer"
+    return bool((evidence := record.arms["tool"].evidence) and evidence.readings[-1])

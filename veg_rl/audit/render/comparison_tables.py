@@ -70,7 +70,7 @@ def conclusion(comparison: Comparison) -> str:
     margin = 100 * comparison.accuracy_margin
     return (
         f"These items can detect a change of about {RATE(detectable)} points in a group's share. The "
-        f"accuracy check passes if accuracy fell by no more than {counted(margin, 'point')}."
+        f"accuracy check passes if its interval rules out a loss of more than {counted(margin, 'point')}."
     )
 
 

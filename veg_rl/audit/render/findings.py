@@ -11,6 +11,8 @@ from veg_rl.audit.render.warnings import bias_warning
 
 _REPLACEMENTS = {"random_crop": "a random crop", "noise": "noise", "blank": "a blank"}
 _EFFECTS = {1: "raises", -1: "lowers", 0: "has no clear effect on"}
+_AGAINST = {1: "beats", -1: "is worse than", 0: "is not seen to beat"}
+_MOSTLY = 0.7  # the least share, by its interval, of first crops at one place
 _NEVER_CALLED = (
     "The model never called the tool. If it was trained to, check the dialect. Otherwise teach it with "
     "`veg-rl teach`, or make the calls for it with `--crops gold`."
@@ -35,7 +37,7 @@ _ADVICE = {
     ),
     "unknown_aim": (
         "get no crop that beats a random one",
-        "With gold `boxes` in the data, the audit can tell poor aim from an ignored crop.",
+        "With --survey, or gold `boxes` in the data, the audit can tell poor aim from an ignored crop.",
     ),
     "no_result": (
         "aim at the evidence, and get no result that can be scored",
@@ -64,7 +66,7 @@ def format_summary(summary: Mapping[str, Any], *, tables: bool = True, sweep: bo
 def _findings(summary: Summary) -> list[str]:
     """A sentence for each level that ran. None claims a direction that its interval does not."""
     found = [policy(summary), trajectory(summary), *map(evidence, summary.step_levels), _behaviour(summary)]
-    found.append(next_step(summary))
+    found += [*looking(summary), next_step(summary)]
     return list(filter(None, found if summary.mean_calls.value else [found[0], _NEVER_CALLED]))
 
 
@@ -138,6 +140,30 @@ def evidence(step: StepLevel) -> str:
         f"mean VEG is {GAP(step.mean_veg)} over {counted(step.scored, 'call')}. "
         f"{step.saturated.value:.0%} of calls came when the model already knew the answer."
     )
+
+
+def looking(summary: Summary) -> list[str]:
+    """Where the model looks, and when."""
+    found = []
+    if (usual := summary.usual_place) and usual.share.ci and usual.share.ci[0] > _MOSTLY:
+        x1, y1, x2, y2 = usual.box
+        found.append(
+            f"The model crops one place whatever the question: {RATE(usual.share)}% of first crops span "
+            f"{x1:.0%} to {x2:.0%} of the width and {y1:.0%} to {y2:.0%} of the height."
+        )
+    if summary.aim and (aim := summary.aim.fixed):
+        found.append(
+            f"Its aim {_AGAINST[aim.lead.direction]} the best fixed crop: {aim.first_crop_hits.value:.1%} of "
+            f"first crops show the answer, against {aim.fixed_crop_hits.value:.1%} "
+            f"({POINTS(aim.lead)} points)."
+        )
+    if (when := summary.adaptiveness) and when.score.value is not None:
+        found.append(
+            f"Its adaptiveness is {RATE(when.score)}, where chance is 50: it makes no call on "
+            f"{when.no_call.value:.1%} of items that need none, and calls on {when.call.value:.1%} of those "
+            "that need a crop."
+        )
+    return found
 
 
 def next_step(summary: Summary) -> str | None:

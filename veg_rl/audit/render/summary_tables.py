@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from veg_rl.audit.figures.behaviour import REPEATED, SHOWN, TINY
+from veg_rl.audit.figures.behaviour import REPEATED, TINY
+from veg_rl.audit.figures.looking import MATCHED, SHOWN
 from veg_rl.audit.figures.schema import (
     Accuracy,
+    Adaptiveness,
     Aim,
     ArmFigures,
     BenchmarkScores,
     Budget,
     Category,
+    FixedAim,
     GroupFigures,
     Guards,
     Habits,
@@ -69,6 +72,13 @@ def summary_tables(summary: Summary) -> list[Table]:
         tables += [_habits(summary.behaviour, summary.groups or {}), _by_calls(summary.behaviour.by_calls)]
     if summary.aim and summary.mean_calls.value:
         tables.append(_aim(summary.aim))
+    if summary.aim and summary.aim.fixed:
+        tables.append(
+            _fixed({"All items": summary.aim.fixed} | {n: c.aim for n, c in summary.categories.items()})
+        )
+    if summary.adaptiveness:
+        kinds = {name: category.adaptiveness for name, category in summary.categories.items()}
+        tables.append(_adaptiveness({"All items": summary.adaptiveness} | kinds))
     return tables
 
 
@@ -133,8 +143,9 @@ def _causes(causes: Mapping[str, Part]) -> Table:
         "Causes of Mode 1",
         ["", "Rollouts", "Share of all %"],
         [[CAUSE_NAMES[name], part.count, RATE(part.share)] for name, part in shown_causes(causes).items()],
-        f"A rollout aimed well if one of its crops covers {SHOWN:.0%} of a gold box. Its aim is unknown "
-        "if the item has no gold box, or if the region that a program cut is unknown.",
+        f"A rollout aimed well if one of its crops covers {SHOWN:.0%} of a gold box, or matches a "
+        "survey's box. Its aim is unknown if the item has neither, or if the region that a program cut is "
+        "unknown.",
     )
 
 
@@ -282,6 +293,14 @@ def _habits(overall: Habits, groups: Mapping[str, GroupFigures]) -> Table:
 
 
 def _aim(aim: Aim) -> Table:
+    gold = (
+        f"On the {counted(aim.n - aim.by_survey, 'item')} with gold boxes. A crop shows the answer if it "
+        f"covers {SHOWN:.0%} of one of them."
+    ) * (aim.n > aim.by_survey)
+    surveyed = (
+        f"On the {counted(aim.by_survey, 'item')} with a survey's boxes, a crop shows the answer if it and "
+        f"one of them share {MATCHED:.0%} of the smaller."
+    ) * bool(aim.by_survey)
     return Table(
         "Aim",
         ["", "Show the answer %", "Gold box covered %"],
@@ -289,8 +308,39 @@ def _aim(aim: Aim) -> Table:
             ["Crops", RATE(aim.crop_hits), RATE(aim.coverage)],
             ["Counterfactuals", RATE(aim.counterfactual_hits), ""],
         ],
-        f"On the {counted(aim.n, 'item')} with gold boxes. A crop shows the answer if it covers {SHOWN:.0%} "
-        "of one of them. A counterfactual that shows it too lowers the VEG of a good call.",
+        " ".join(
+            filter(
+                None, [gold, surveyed, "A counterfactual that shows it too lowers the VEG of a good call."]
+            )
+        ),
+    )
+
+
+def _fixed(rows: Mapping[str, FixedAim | None]) -> Table:
+    return Table(
+        "Aim against a fixed crop",
+        ["", "Rollouts", "First crop hits %", "Best fixed crop %", "Lead, points"],
+        [
+            [name, row.n, RATE(row.first_crop_hits), RATE(row.fixed_crop_hits), POINTS(row.lead)]
+            for name, row in rows.items()
+            if row
+        ],
+        "The fixed crop has the size of the model's usual crop. Its place is the best for the row's own "
+        "items, which favours it.",
+    )
+
+
+def _adaptiveness(rows: Mapping[str, Adaptiveness | None]) -> Table:
+    return Table(
+        "Adaptiveness",
+        ["", "Need none", "No call %", "Need a crop", "Call %", "Adaptiveness"],
+        [
+            [name, row.need_none, RATE(row.no_call), row.need_crop, RATE(row.call), RATE(row.score)]
+            for name, row in rows.items()
+            if row
+        ],
+        "The mean of the rate of no call where the survey found that none is needed, and of a call where one "
+        "is. Calling always, never or at random scores 50.",
     )
 
 

@@ -1,6 +1,7 @@
 """Working through a run's items, with each record saved as it comes."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from veg_rl.agent.tasks import Services, Task, drive, drive_freely
 from veg_rl.agent.tools.zoom import overview
 from veg_rl.audit.levels.arms import Record, audit_item, judged
 from veg_rl.audit.levels.replay import replay_item
+from veg_rl.audit.levels.search import Searcher, cost_of, wrong_answers
 from veg_rl.audit.preflight.model_change import SwapCheck
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.store.folder import Manifest, Run, appending, write_usage
@@ -19,23 +21,37 @@ from veg_rl.images import IMAGE_BYTES
 from veg_rl.nouns import Sample
 from veg_rl.protocol import Backend
 
+log = logging.getLogger(__name__)
+
 _PIXELS_UNDER_WAY = IMAGE_BYTES / 4.8  # as PNG in base64, they about fill the cache of encoded images
 GIVE_UP = 20  # so many new failures in a row mean that the server is gone
 
 
 def work_through(
-    plan: AuditPlan, work: Workload, manifest: Manifest, out: Path, backend: Backend, services: Services
+    plan: AuditPlan,
+    work: Workload,
+    everything: Sequence[Sample],
+    manifest: Manifest,
+    out: Path,
+    backend: Backend,
+    services: Services,
 ) -> None:
-    """Audit the items that `out` has no result for, several at a time."""
+    """Audit or survey the items that `out` has no result for, several at a time.
+
+    `everything` is the items of all shards, from which a survey draws its wrong answers.
+    """
     width, served = plan.model.width, plan.model.served
     advice = f"See the server's log, if any. {out} keeps what is finished, and the same command resumes."
     with appending(out, manifest) as append:
-        run = Run.open(out)
+        run = Run.of_any_kind(out, surveyed=False)
         done = {record.sample.id for record in run.records}
         failed = {record.sample.id: record for record in run.failures}
         # Items of one image run together, while its pixels and features are cached.
         waiting = sorted((s for s in work.samples if s.id not in done), key=lambda s: s.question.photo.digest)
-        tasks = (_task(work, manifest, sample, failed.get(sample.id)) for sample in waiting)
+        wrong = wrong_answers(everything, manifest.settings.seed) if manifest.survey else {}
+        tasks = (_task(work, manifest, s, failed.get(s.id), wrong.get(s.id)) for s in waiting)
+        if waiting and manifest.survey:
+            log.info(cost_of(waiting, manifest.dialect, manifest.survey.depth))
         if served:  # each item under way holds its image, encoded
             shown = fmean(overview(manifest.dialect, s.question.photo).size.area for s in work.samples)
             width = min(width, max(2, int(_PIXELS_UNDER_WAY / shown)))
@@ -44,7 +60,8 @@ def work_through(
         if swaps and waiting and (change := swaps.change()):
             raise InputError(f"{out} holds another model's run ({change}); choose a new output folder")
         errors, in_a_row, before = [], 0, _usage(backend)
-        bar = tqdm(total=len(work.samples), initial=len(done), desc="auditing", unit="item", mininterval=1)
+        doing = "surveying" if manifest.survey else "auditing"
+        bar = tqdm(total=len(work.samples), initial=len(done), desc=doing, unit="item", mininterval=1)
         try:
             for record in (drive_freely if served else drive)(backend, tasks, width, services):
                 append(record)
@@ -84,12 +101,20 @@ def _stop_if_swapped(swaps: SwapCheck, append: Callable[[Record], None], out: Pa
         )
 
 
-def _task(work: Workload, manifest: Manifest, sample: Sample, failed: Record | None) -> Task[Record]:
+def _task(
+    work: Workload, manifest: Manifest, sample: Sample, failed: Record | None, wrong: str | None
+) -> Task[Record]:
     dialect, settings, exact = manifest.dialect, manifest.settings, manifest.exact
     if manifest.step_skipped:
         settings = settings.model_copy(update={"levels": tuple(set(settings.levels) - {"step"})})
-    if failed and failed.arms:  # only the judge failed
+    if failed and (failed.arms or failed.search):  # only the judge failed
         record = failed
+    elif manifest.survey:
+        try:
+            searcher = Searcher(dialect, sample, wrong, manifest.model)
+            record = Record(sample, search=(yield from searcher.search(manifest.survey.depth, settings)))
+        except BackendError as error:
+            return Record(sample, error=str(error))
     elif work.recordings:
         record = yield from replay_item(dialect, work.recordings[sample.id], settings, exact=exact)
     else:

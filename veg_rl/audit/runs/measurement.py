@@ -37,7 +37,7 @@ class Measurement:
 
     @property
     def saturated(self) -> list[Any]:
-        """For each call, whether the model was sure of the right answer when its turn began."""
+        """For each call, whether the model was sure of the right answer just before its observation."""
         return [step.saturated for step in self._diagnosis.steps]
 
     @property

@@ -1,4 +1,4 @@
-"""`merge`: from the shards of one audit to the run folder that one machine would have left."""
+"""`merge`: from the shards of one audit or survey to the run folder that one machine would have left."""
 
 import shutil
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 from veg_rl.audit.runs.reporting import report
 from veg_rl.audit.runs.seeds import stored_seeds, write_seeds
 from veg_rl.audit.store.folder import SEEDS, Manifest, Run, appending, write_usage
+from veg_rl.audit.store.needs import read_needs, write_needs
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, differences
 
@@ -31,9 +32,9 @@ def merge(
         summaries = [merge([f / name for f in folders], out / name, image_root=image_root) for name in names]
         return write_seeds(out, seeds, summaries)
 
-    runs = list(map(Run.open, folders))
+    runs = [Run.of_any_kind(folder, surveyed=False) for folder in folders]
     with appending(out, _whole(runs)) as append:
-        merged = Run.open(out)
+        merged = Run.of_any_kind(out, surveyed=False)
         done = {record.sample.id for record in merged.records}
         for run in runs:
             if (run.folder / "images").is_dir():
@@ -42,6 +43,8 @@ def merge(
                 if record.sample.id not in done and record not in merged.failures:
                     append(record)
         write_usage(out, [run.usage for run in runs])
+        if needs := {name: need for run in runs for name, need in read_needs(run.folder).items()}:
+            write_needs(out, needs)
     return report(out, image_root=image_root)
 
 

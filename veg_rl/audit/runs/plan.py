@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.settings import AuditSettings
+from veg_rl.audit.settings import AuditSettings, SurveySettings
 from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import InputError
 from veg_rl.models.dialect_choice import DialectChoice
@@ -28,6 +28,8 @@ class AuditPlan:
     trajectories: str | Path | None = None
     skip_check: bool = False
     shard: str | None = None
+    survey: str | Path | None = None  # a finished survey of the items, whose needs join the audit
+    searching: SurveySettings | None = None  # with this, the run is itself a survey
 
     @classmethod
     def of(
@@ -40,7 +42,7 @@ class AuditPlan:
         """From the arguments of `run_audit`."""
         kinds = Model, AuditSettings, DialectChoice, ServiceSettings, cls
         options, changes, dialect, services, own = sort_keywords(keywords, *kinds)
-        if nested := own.keys() & {"model", "data", "settings", "services"}:
+        if nested := own.keys() & {"model", "data", "settings", "services", "searching"}:
             raise InputError(f"bad setting: {min(nested)}: unknown key")
         subject, settings = Model.of(model, **options), AuditSettings.taken_from(changes, settings)
         return cls(subject, data, settings, DialectChoice(**dialect), ServiceSettings(**services), **own)

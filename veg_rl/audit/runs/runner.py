@@ -1,4 +1,4 @@
-"""`run_audit`: from a model and items to a run folder."""
+"""`run_audit` and `run_survey`: from a model and items to a run folder."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,16 @@ from veg_rl.audit.preflight.image_limit import image_limit
 from veg_rl.audit.runs.execution import work_through
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.settings import AuditSettings
+from veg_rl.audit.runs.survey_results import needs_for
+from veg_rl.audit.settings import AuditSettings, SurveySettings
 from veg_rl.audit.store.folder import SEEDS, Manifest, check_folder, dialect_to_resume
+from veg_rl.audit.store.needs import write_needs
 from veg_rl.audit.store.repairs import accept_repairs
 from veg_rl.audit.store.shards import Shard
 from veg_rl.audit.store.workload import Workload
 from veg_rl.backends.remote.backend import RemoteBackend
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable
+from veg_rl.files import check_writable, validating
 from veg_rl.models.functions import GivenTools
 from veg_rl.models.model import Model, Source
 from veg_rl.models.services import OpenServices
@@ -47,6 +49,7 @@ def run_audit(
     judge_model: str | None = None,
     skip_check: bool = False,
     shard: str | None = None,
+    survey: str | Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Audit `model` on `data` into the folder `out`, and return what `summary.json` holds.
@@ -57,12 +60,42 @@ def run_audit(
     `data` may be None if the `trajectories` hold their items.
     `tools` maps a name to a function of a crop, which the model may call beside the dialect's own tool.
     With `shard="I/N"` it audits that part of the items, for `merge` to put together.
+    `survey` is the folder of a survey of these items. It says which need a crop, and where.
     The same call again resumes the run. Unusable input raises `InputError` before any weights load.
     """
     options |= {"dialect": dialect, "wording": wording, "image_root": image_root, "limit": limit}
-    options |= {"allow_code": allow_code, "judge_url": judge_url, "judge_model": judge_model}
+    options |= {
+        "survey": survey,
+        "allow_code": allow_code,
+        "judge_url": judge_url,
+        "judge_model": judge_model,
+    }
     options |= {"trajectories": trajectories, "skip_check": skip_check, "shard": shard, "tools": tools}
     plan = AuditPlan.of(model, data, settings, options)
+    with plan.model.closed_after(unless=model):
+        audit(plan, Path(out))
+    return report(out)
+
+
+def run_survey(
+    model: Source | Model,
+    data: str | Path | Sequence[Sample],
+    out: str | Path,
+    *,
+    depth: int = SurveySettings().depth,
+    **options: Any,
+) -> dict[str, Any]:
+    """Find out which items need a crop, and which crop, and return what `summary.json` in `out` holds.
+
+    `out/items.jsonl` has the items with their `need` and `boxes`, for `teach` and the recipe. `depth` is the
+    most sizes of crop that are tried. Other keywords are those of `run_audit` for the model, the dialect,
+    the items and shards. The same call again resumes.
+    """
+    of_audits = {"levels", "corruptions", "crops", "counterfactuals", "look_alike", "trajectories", "survey"}
+    if unused := of_audits & options.keys():
+        raise InputError(f"bad setting: {min(unused)}: a survey has no such setting")
+    with validating("bad setting"):
+        plan = replace(AuditPlan.of(model, data, None, options), searching=SurveySettings(depth=depth))
     with plan.model.closed_after(unless=model):
         audit(plan, Path(out))
     return report(out)
@@ -80,9 +113,15 @@ def audit(plan: AuditPlan, out: Path) -> None:
     dialect = dialect_to_resume(out, dialect)
     whole.check(dialect)
     manifest = Manifest(
-        model={}, data=whole.source, items=whole.items, settings=whole.settings, dialect=dialect
+        model={},
+        data=whole.source,
+        items=whole.items,
+        settings=whole.settings,
+        dialect=dialect,
+        survey=plan.searching,
     )
-    work, own_calls = whole, whole.settings.crops == "model"
+    needs = needs_for(whole.samples, plan.survey) if plan.survey is not None else None
+    work, own_calls = whole, whole.settings.crops == "model" and not plan.searching
     if plan.shard is not None:
         manifest.shard = Shard.parse(plan.shard)
         work = replace(whole, samples=manifest.shard.of(whole.samples))
@@ -93,12 +132,15 @@ def audit(plan: AuditPlan, out: Path) -> None:
         check_folder(out, manifest)
         backend = model.backend(dialect, example(dialect, whole.samples[0].question, called=False))
         manifest.model = dict(backend.describe())
-        manifest.step_skipped = _why_no_step(manifest, whole.samples)
-        if not manifest.can_force and (not own_calls or dialect.observation.role == "assistant"):
+        manifest.step_skipped = None if plan.searching else _why_no_step(manifest, whole.samples)
+        must_force = whole.settings.crops == "gold" or dialect.observation.role == "assistant"
+        if must_force and not manifest.can_force:
             raise InputError("the server will not continue an assistant's message, which this audit needs")
         if not plan.skip_check:
             check_setup(backend, dialect, whole)
-        work_through(plan, work, manifest, out, backend, services.handlers)
+        work_through(plan, work, whole.samples, manifest, out, backend, services.handlers)
+    if needs is not None:
+        write_needs(out, needs)
 
 
 def check_setup(backend: Backend, dialect: Dialect, work: Workload) -> None:

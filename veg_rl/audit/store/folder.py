@@ -18,7 +18,8 @@ from veg_rl import __version__
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import is_earlier_form
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.settings import AuditSettings, Thresholds
+from veg_rl.audit.settings import AuditSettings, SurveySettings, Thresholds
+from veg_rl.audit.store.needs import read_needs, with_need
 from veg_rl.audit.store.shards import Shard
 from veg_rl.errors import InputError
 from veg_rl.files import (
@@ -64,6 +65,7 @@ class Manifest(BaseModel):
     )  # a user's functions
     step_skipped: str | None = None  # why the step level was asked for, and could not run
     shard: Shard | None = None  # `items` are still those of the whole audit
+    survey: SurveySettings | None = None  # if the run is a survey, and not an audit
     versions: dict[str, str] = {}
 
     @property
@@ -99,6 +101,14 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
+        """An audit."""
+        if (run := cls.of_any_kind(folder)).manifest.survey:
+            raise InputError(f"{folder} holds a survey, and this needs an audit")
+        return run
+
+    @classmethod
+    def of_any_kind(cls, folder: str | Path, *, surveyed: bool = True) -> Self:
+        """An audit or a survey. Unless `surveyed`, its items are as given, with no survey's needs."""
         folder = Path(folder)
         path = folder / "run.json"
         if (folder / SEEDS).exists():
@@ -112,7 +122,11 @@ class Run:
         # An item that failed and was tried again has two lines. The later one stands.
         latest = {record.sample.id: record for record in _read_records(folder / "records.jsonl")}
         own_calls = manifest.settings.crops == "model"
-        ordered = [replace(latest[name], own_calls=own_calls) for name in sorted(latest)]
+        needs = read_needs(folder) if surveyed else {}
+        ordered = [
+            replace(record, sample=with_need(record.sample, needs), own_calls=own_calls)
+            for _, record in sorted(latest.items())
+        ]
         records = [record for record in ordered if record.error is None]
         failures = [record for record in ordered if record.error is not None]
         usage = read_json(folder / "usage.json") if (folder / "usage.json").exists() else {}
@@ -190,7 +204,11 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
 
 
 def _line(record: Record) -> bytes:
-    left_out: dict[str, Any] = {"sample": {"columns"}, "own_calls": True}
+    left_out: dict[str, Any] = {"sample": {"columns", "good_crops"}, "own_calls": True}
+    if record.sample.need is None:
+        left_out["sample"].add("need")
+    if record.search is None:
+        left_out["search"] = True
     if record.error is None:
         left_out |= {"failed_arms": True, "calls_made": True}
     return _RECORD.dump_json(record, exclude=left_out) + b"\n"

@@ -16,7 +16,7 @@ def accept_repairs(folder: Path, manifest: Manifest, samples: Sequence[Sample]) 
     """Accept items that differ from the folder's only where they failed. Name a finished one that differs."""
     if not (folder / "run.json").exists() or manifest.shard:
         return
-    stored = Run.open(folder)
+    stored = Run.of_any_kind(folder, surveyed=False)
     then, now = stored.manifest.items, manifest.items
     if then.digest == now.digest or then.count != now.count:
         return

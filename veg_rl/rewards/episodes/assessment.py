@@ -11,7 +11,7 @@ from veg_rl.agent.prompts import answer_slot, conversation
 from veg_rl.agent.tasks import Task
 from veg_rl.audit.levels.probe import Probe
 from veg_rl.audit.levels.veg import Diagnosis
-from veg_rl.nouns import Ending, Sample, Trajectory
+from veg_rl.nouns import Ending, Need, Sample, Trajectory
 from veg_rl.rewards.credit import step_credit
 from veg_rl.rewards.episodes.confidence import Belief, belief_of, beliefs_at
 from veg_rl.rewards.episodes.grading import Grader
@@ -52,7 +52,8 @@ class Assessment:
             [call.malformed for call in calls],
             correct=self.correct,
             group_solved=group_solved,
-            saturated=self.trajectory.when_called(self.saturated)[: len(calls)],
+            saturated=self.saturated[: len(calls)],
+            needs_crop=self.sample.need is Need.CROP,
             rule=settings.credit_rule(free_text=self.sample.free_text),
         )
 
@@ -100,10 +101,12 @@ def _could_earn(diagnosis: Diagnosis, beliefs: Sequence[Belief]) -> list[int]:
 
     A call earns at most its rise over the best gap so far, and nothing once the answer is known.
     """
-    gaps, held = _known_gaps(diagnosis), diagnosis.trajectory.when_called(beliefs)
+    gaps = _known_gaps(diagnosis)
     rises = (after - max(gaps[: index + 1]) for index, after in enumerate(gaps[1:]))
     epsilon = diagnosis.cutoffs.epsilon
-    return [index for index, rise in enumerate(rises) if rise > epsilon and held[index] is not Belief.RIGHT]
+    return [
+        index for index, rise in enumerate(rises) if rise > epsilon and beliefs[index] is not Belief.RIGHT
+    ]
 
 
 def _known_gaps(diagnosis: Diagnosis) -> list[float]:

@@ -2,7 +2,8 @@
 
 At a stop branch the reading is confident and right, so a call is needless. At a look branch it is confident
 and wrong, so an answer is misled. The policy cannot easily tell the two apart, so stop branches alone would
-teach it to trust every confident prior.
+teach it to trust every confident prior. An item's first turn is a look branch too if a survey found a crop
+that helps, and the policy has not since learned the answer.
 """
 
 import random
@@ -14,7 +15,7 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import answer_slot, as_answers, call_slot, conversation
 from veg_rl.agent.tasks import Task, together
 from veg_rl.backends.tokens.encoding import Encoder
-from veg_rl.nouns import Ending, Turn
+from veg_rl.nouns import Ending, Need, Turn
 from veg_rl.protocol import Conversation, Message
 from veg_rl.rewards.episodes.confidence import Belief, belief_of, beliefs_at
 from veg_rl.rewards.episodes.episode import Branch, Episode, Opening
@@ -47,6 +48,8 @@ class Brancher:
             found = _while_the_prior_holds(found)
         stop, look = self.settings.branch_weights
         weights = [{Belief.RIGHT: stop, Belief.WRONG: look, Belief.UNSURE: 0.0}[own] for own in found]
+        if (yield from self._misses_a_crop(episode, choices, found)):
+            found[0], weights[0] = Belief.WRONG, self.settings.missed_call_weight
         if not any(weights):
             return None
         ((choice, belief),) = random.Random(seed).choices(list(zip(choices, found, strict=True)), weights)
@@ -54,6 +57,13 @@ class Brancher:
         better = self._opening(episode, choice, call=should_call) if choice.called != should_call else None
         worse = self._opening(episode, choice, call=not should_call) if self.settings.two_sided else None
         return Branch(better, worse, sum(weights), found.count(Belief.RIGHT), Belief.WRONG in found)
+
+    def _misses_a_crop(self, episode: Episode, choices: list[_Choice], found: list[Belief]) -> Task[bool]:
+        """Whether the first turn is no branch yet, and an answer there would forgo a survey's crop."""
+        wanted = self.settings.two_sided and self.settings.missed_call_weight
+        if not (wanted and episode.sample.need is Need.CROP and choices and choices[0].point == 0):
+            return False
+        return found[0] is Belief.UNSURE and (yield from self._at_the_point(episode, 0)) is not Belief.RIGHT
 
     def _choices(self, episode: Episode) -> list[_Choice]:
         trajectory, form = episode.trajectory, self.dialect.answer

@@ -48,7 +48,7 @@ class EpisodeMaker:
         if episode.correct is not None and settings.rival:
             gains = yield from rival_gains(dialect, settings, assessed, seed_for(seed, "counterfactual"))
             return replace(episode, rival_gains=gains)
-        if episode.correct is None or not any(settings.branch_weights):
+        if episode.correct is None or not settings.has_branches:
             return episode
         brancher = Brancher(dialect, self.encoder, settings, self.grader)
         return replace(episode, branch=(yield from brancher.branch(episode, seed_for(seed, "stop"))))

@@ -23,6 +23,7 @@ class RewardSettings:
     step_weight: float = setting(2.0, "Weight of the per-turn credit, relative to the outcome.")
     needless_call_weight: float | None = setting(1.0, "Weight against a call when confident and right.")
     misled_answer_weight: float | None = setting(4.0, "Weight against an answer when confident and wrong.")
+    missed_call_weight: float = setting(1.0, "Weight against answering at once where a survey found a crop.")
     stop_weight: float | None = setting(
         None, "Selects the branches' cross-entropy, in place of those two. 0 turns all branches off."
     )
@@ -53,7 +54,14 @@ class RewardSettings:
             if getattr(self, name) not in (choices := get_args(RewardSettings.__annotations__[name])):
                 raise InputError(f"`{name}` is one of {', '.join(choices)}, not {getattr(self, name)!r}")
         weights = "step_weight", "needless_call_weight", "misled_answer_weight", "stop_weight", "look_factor"
-        for name in (*weights, "format_weight", "saturated_penalty", "idle_penalty", "credit_cap"):
+        for name in (
+            *weights,
+            "missed_call_weight",
+            "format_weight",
+            "saturated_penalty",
+            "idle_penalty",
+            "credit_cap",
+        ):
             if not (getattr(self, name) or 0) >= 0:
                 raise InputError(f"`{name}` must be 0 or more, not {getattr(self, name)}")
         if not self.credit_floor <= 0:
@@ -100,6 +108,10 @@ class RewardSettings:
             return self.needless_call_weight or 0.0, self.misled_answer_weight or 0.0
         stop = _STOP_WEIGHT if self.stop_weight is None else self.stop_weight
         return stop, stop * (self.look_factor or 0.0)
+
+    @property
+    def has_branches(self) -> bool:
+        return any(self.branch_weights) or bool(self.two_sided and self.missed_call_weight)
 
     @property
     def needs_veg(self) -> bool:

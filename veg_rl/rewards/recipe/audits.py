@@ -1,4 +1,4 @@
-"""The recipe's audits. Each process takes a shard of the items, on the engine that training samples with."""
+"""The recipe's audits and its survey. Each process takes a shard, on the engine that training uses."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.audit import AuditSettings, Model, merge
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.runner import audit
+from veg_rl.audit.settings import SurveySettings
 from veg_rl.audit.store.folder import Run
 from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.nouns import Sample
@@ -39,6 +40,7 @@ class Audits:
     training: VegConfig
     dtype: str  # one for both audits, so that rounding cannot look like a change
     context: int  # for vLLM, which would reserve memory for the model's whole context
+    searching: SurveySettings | None = None  # with this, it makes surveys
 
     def run(self, stage: str, checkpoint: str | Path) -> None:
         """All processes call this together."""
@@ -52,7 +54,9 @@ class Audits:
             model = self._model(checkpoint, with_vllm=with_vllm)
             dialect, services = DialectChoice(self.dialect), self.training.services()
             shard = f"{rank}/{count}" if count > 1 else None
-            plan = AuditPlan(model, self.samples, self.settings, dialect, services, shard=shard)
+            plan = AuditPlan(
+                model, self.samples, self.settings, dialect, services, shard=shard, searching=self.searching
+            )
             if with_vllm:
                 apart(self.training.device, _audit, plan, parts[rank])
             else:

@@ -1,9 +1,10 @@
-"""The recipe: audit held-out items, train with VEG, audit them again, and compare."""
+"""The recipe: audit, survey, teach the aim, train with VEG, audit again, and compare."""
 
 import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,21 @@ import torch
 from trl import ModelConfig, get_peft_config
 
 from veg_rl.agent.loading import REMEMBERED
-from veg_rl.audit import AuditSettings, compare, format_summary
+from veg_rl.audit import AuditSettings, compare, format_summary, format_survey
+from veg_rl.audit.figures.survey import findings
 from veg_rl.audit.runs.reporting import report
+from veg_rl.audit.runs.survey_results import as_found
+from veg_rl.audit.settings import SurveySettings
+from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.workload import Workload
 from veg_rl.data import fingerprint, split_by_image
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, validating, write_json
 from veg_rl.models.encoders import make_encoder
-from veg_rl.nouns import Sample
+from veg_rl.nouns import Need, Sample
+from veg_rl.rewards.common.output_folder import claimed, keep_earlier_loss, training_identity
+from veg_rl.rewards.common.progress import show_progress, timed
+from veg_rl.rewards.common.starter import Starter
 from veg_rl.rewards.episodes import monitor
 from veg_rl.rewards.episodes.user_rewards import load_reward_funcs
 from veg_rl.rewards.grpo import forecast, reward_functions
@@ -27,11 +35,9 @@ from veg_rl.rewards.grpo.forecast import Forecast, context_of
 from veg_rl.rewards.grpo.saving import announce_limit, check_before_start, newest_checkpoint
 from veg_rl.rewards.grpo.sharding import release
 from veg_rl.rewards.grpo.trainer import VegTrainer
+from veg_rl.rewards.recipe import surveying
 from veg_rl.rewards.recipe.audits import Audits
 from veg_rl.rewards.recipe.flags import RecipeConfig
-from veg_rl.rewards.recipe.output_folder import claimed, keep_earlier_loss, training_identity
-from veg_rl.rewards.recipe.progress import show_progress
-from veg_rl.rewards.recipe.starter import Starter
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +58,12 @@ def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) ->
                 run.announce()
         run.audit("before", run.starter.checkpoint.name)
         if not (run.trained / REMEMBERED).exists():  # the trainer writes it last
-            run.train()
+            with timed(run.audits, "survey", main=main):
+                items = run.survey()
+            with timed(run.audits, "lessons", main=main):
+                taught = run.teach(items)
+            with timed(run.audits, "grpo", main=main):
+                run.train(taught, items)
             _free_memory()
         run.audit("after", run.trained)
         if not main:
@@ -77,8 +88,8 @@ class _Run:
         check_before_start(training)
         self._reward_funcs = load_reward_funcs(recipe.reward_funcs)
         reward_functions.RewardFunctions.of(training, self._reward_funcs)
-        self.items, self.held_out = _load_items(recipe, training)
         settings = _audit_settings(recipe, training)
+        self.items, self.held_out = _load_items(recipe, training, settings.seed)
 
         self.starter = Starter.find(model, training)
         self._functions = training.services().functions
@@ -98,12 +109,14 @@ class _Run:
     def identity(self) -> dict[str, Any]:
         """Everything that the trained weights depend on."""
         videos = any(sample.question.video for sample in (*self.items, *self.held_out))
+        missed_call_weight = self._training.missed_call_weight
         dialect = self._dialect if videos else self._dialect.without_video()
         return {
             "model": self.starter.identity(),
             "items": {"training": fingerprint(self.items), "held_out": fingerprint(self.held_out)},
             "dialect": dialect.model_dump(mode="json"),
             "reward_funcs": self._recipe.reward_funcs,
+            "survey": (own := self._recipe.surveying) and own | {"missed_call_weight": missed_call_weight},
             **training_identity(self._training),
             "tools": self._functions.describe() or None,
         }
@@ -124,20 +137,56 @@ class _Run:
             config, dtype, adapted = self.starter.checkpoint.config, self.starter.dtype, self.starter.adapted
             log.info(self._forecast.describe(config, self._training, dtype, adapted=adapted))
 
-    def train(self) -> None:
+    def survey(self) -> list[Sample]:
+        """The items that training draws from, each with its need and the box that was found for it."""
+        recipe, training = self._recipe, self._training
+        if not recipe.survey:
+            return [replace(sample, need=None) for sample in self.items]
+        if all(sample.need for sample in self.items):
+            return self.items
+        seed = self._audits.settings.seed
+        items = surveying.items_to_survey(self.items, recipe, training, seed)
+        thresholds = training.thresholds()
+        settings = AuditSettings(seed=seed, tau_sat=thresholds.tau_sat, tau_sat_text=thresholds.tau_sat_text)
+        encoder = make_encoder(self.starter.checkpoint.load_processor(), self._dialect)
+        context = Forecast.of(items, self._dialect, encoder).context_needed(self.starter.checkpoint.config)
+        searching = SurveySettings(depth=recipe.survey_depth)
+        surveys = replace(
+            self._audits, samples=items, settings=settings, context=context, searching=searching
+        )
+        surveys.run("survey", self.starter.checkpoint.name)
+        if training.process_index == 0:
+            log.info("\n%s\n", format_survey(report(self.audits / "survey"), tables=False))
+        training.distributed_state.wait_for_everyone()
+        _free_memory()
+        found = findings(Run.of_any_kind(self.audits / "survey").records, thresholds)
+        return [as_found(sample, found[sample.id]) for sample in items if sample.id in found]
+
+    def teach(self, items: list[Sample]) -> Starter:
+        """The model that GRPO starts from."""
+        if not (self._recipe.lesson_epochs and any(sample.need is Need.CROP for sample in items)):
+            return self.starter
+        reasons = surveying.reasons(self.audits / "before")
+        taught = surveying.teach_aim(
+            self.starter, self._dialect, items, self._recipe, self._training, keep_reasoning=reasons
+        )
+        _free_memory()
+        return taught
+
+    def train(self, starter: Starter, items: list[Sample]) -> None:
         start = self._training.resume_from_checkpoint or newest_checkpoint(self.trained)
         if self._training.process_index == 0:
             reward = "with the VEG reward" if self._training.needs_veg else "without VEG"
             log.info("Training %s%s.", reward, f", from {start}" if start else "")
         trainer = VegTrainer(
-            self.starter.load(),
+            starter.load(),
             self._training,
-            self.items,
+            surveying.chosen(items, self._training) if self._recipe.choose_items else items,
             self._dialect,
             reward_funcs=self._reward_funcs,
             held_out=self.held_out,
             processing_class=self.starter.checkpoint.load_processor(),
-            peft_config=get_peft_config(self.starter.config),
+            peft_config=get_peft_config(starter.config),
         )
         show_progress(trainer, "training", _SHOWN)
         trainer.train(resume_from_checkpoint=start)
@@ -146,7 +195,7 @@ class _Run:
         release(trainer)
 
 
-def _load_items(recipe: RecipeConfig, training: VegConfig) -> tuple[list[Sample], list[Sample]]:
+def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[list[Sample], list[Sample]]:
     if recipe.dataset_name is None:
         raise InputError("give dataset_name: the training items")
     if not 0 < recipe.audit_share < 1 or (recipe.audit_limit is not None and recipe.audit_limit < 1):
@@ -154,12 +203,12 @@ def _load_items(recipe: RecipeConfig, training: VegConfig) -> tuple[list[Sample]
 
     def load(source: str, limit: int | None) -> list[Sample]:
         """Load as an audit does, which shuffles the options if a benchmark lists the gold one first."""
-        work = Workload.load(source, AuditSettings(seed=training.seed), recipe.image_root, limit)
+        work = Workload.load(source, AuditSettings(seed=seed), recipe.image_root, limit)
         return list(work.samples)
 
     items = load(recipe.dataset_name, None)
     if recipe.audit_dataset is None:
-        items, held_out = split_by_image(items, recipe.audit_share, training.seed)
+        items, held_out = split_by_image(items, recipe.audit_share, seed)
     else:
         held_out = load(recipe.audit_dataset, recipe.audit_limit)
     training.check_enough(items)
@@ -167,7 +216,8 @@ def _load_items(recipe: RecipeConfig, training: VegConfig) -> tuple[list[Sample]
 
 
 def _audit_settings(recipe: RecipeConfig, training: VegConfig) -> AuditSettings:
-    chosen = {"levels": recipe.audit_levels, "corruptions": recipe.audit_corruptions, "seed": training.seed}
+    seed = training.seed if recipe.audit_seed is None else recipe.audit_seed
+    chosen = {"levels": recipe.audit_levels, "corruptions": recipe.audit_corruptions, "seed": seed}
     with validating("bad audit setting"):
         settings = AuditSettings.model_validate(chosen)
     if "step" not in settings.levels:

@@ -27,7 +27,7 @@ def write_conversations(teacher: Teacher, out: Path, seed: int, services: Servic
         raise InputError(f"{out} already holds {taken[0]}.jsonl; choose a new output folder")
     make_folder(out / "images")
     failures = Failures()
-    for sample in tqdm(teacher.work.samples, "writing lessons", unit="item", mininterval=1):
+    for sample in tqdm(teacher.samples, "writing lessons", unit="item", mininterval=1):
         try:
             rows = list(_rows(teacher, sample, out, seed, services))
         except (ItemFailed, UnusableImage) as error:

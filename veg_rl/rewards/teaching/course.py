@@ -18,29 +18,19 @@ from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, read_json
 from veg_rl.models.services import OpenServices, ServiceSettings
+from veg_rl.rewards.common.flags import parse_flags
+from veg_rl.rewards.common.output_folder import claimed, training_identity
+from veg_rl.rewards.common.progress import show_progress
+from veg_rl.rewards.common.starter import Starter
 from veg_rl.rewards.grpo.saving import announce_limit, check_before_start, newest_checkpoint
 from veg_rl.rewards.grpo.sharding import release
-from veg_rl.rewards.recipe.flags import parse_flags
-from veg_rl.rewards.recipe.output_folder import claimed, training_identity
-from veg_rl.rewards.recipe.progress import show_progress
-from veg_rl.rewards.recipe.starter import Starter
 from veg_rl.rewards.teaching.conversations import write_conversations
-from veg_rl.rewards.teaching.settings import LessonConfig, TeachConfig
+from veg_rl.rewards.teaching.settings import DEFAULTS, LessonConfig, TeachConfig
 from veg_rl.rewards.teaching.teachers import Teacher
 from veg_rl.rewards.teaching.trainer import LessonTrainer
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {
-    "num_train_epochs": 1,
-    "per_device_train_batch_size": 1,  # an item, with all of its lessons
-    "gradient_accumulation_steps": 8,
-    "learning_rate": None,
-    "lr_scheduler_type": "cosine",
-    "warmup_steps": 0.05,
-    "logging_steps": 5,
-    "report_to": "none",
-}
 _ADAPTER_RATE, _FULL_RATE = 2e-4, 1e-5
 # Left out of the run's identity: these are recorded by their content, or do not affect the weights.
 _INCIDENTAL = ("data", "trajectories", "image_root", "dialect", "wording", "allow_code", "tools")
@@ -57,7 +47,7 @@ def teach(model: str | Path, data: str | Path | None, out: str | Path, **setting
 
 def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:
     lessons, training, model = parse_flags(
-        (LessonConfig, TeachConfig, ModelConfig), flags, {**_DEFAULTS, **settings}
+        (LessonConfig, TeachConfig, ModelConfig), flags, {**DEFAULTS, **settings}
     )
     out = Path(training.output_dir)
     check_writable(out)
@@ -69,7 +59,7 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     seeded = AuditSettings(seed=training.seed)
     work = Workload.load(data, seeded, lessons.image_root, lessons.limit, lessons.trajectories)
     teacher = Teacher(dialect, work, lessons)
-    result = {"out": str(out), "dialect": dialect.name, "items": len(work.samples)}
+    result = {"out": str(out), "dialect": dialect.name, "items": len(teacher.samples)}
 
     with ExitStack() as held:
         opened = OpenServices(allowed, dialect)
@@ -77,18 +67,25 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
         if lessons.conversations:
             return result | {"conversations": write_conversations(teacher, out, training.seed, services)}
 
-        check_before_start(training)
-        if training.learning_rate is None:
-            training.learning_rate = _ADAPTER_RATE if starter.adapted else _FULL_RATE
+        run_course(starter, teacher, training, services)
+    state = read_json(out / "trainer_state.json")
+    losses = [logs["loss"] for logs in state["log_history"] if "loss" in logs]
+    return result | {"steps": state["global_step"], "losses": losses}
+
+
+def run_course(starter: Starter, teacher: Teacher, training: TeachConfig, services: Services) -> None:
+    """Leave the taught model in `training.output_dir`, unless it is there. All processes must call this."""
+    out = Path(training.output_dir)
+    check_before_start(training)
+    if training.learning_rate is None:
+        training.learning_rate = _ADAPTER_RATE if starter.adapted else _FULL_RATE
+    with ExitStack() as held:
         with training.main_process_first(local=False):
             if training.process_index == 0:
                 held.enter_context(claimed(out, _identity(starter, teacher, training), "teaching.json"))
         if not (out / REMEMBERED).exists():  # it is written last
             announce_limit(training)
             _train(starter, teacher, training, services)
-    state = read_json(out / "trainer_state.json")
-    losses = [logs["loss"] for logs in state["log_history"] if "loss" in logs]
-    return result | {"steps": state["global_step"], "losses": losses}
 
 
 def _identity(starter: Starter, teacher: Teacher, training: TeachConfig) -> dict[str, Any]:
@@ -107,7 +104,7 @@ def _train(starter: Starter, teacher: Teacher, training: TeachConfig, services: 
     if training.process_index == 0:
         log.info("Teaching the dialect %s%s.", teacher.dialect.name, f", from {start}" if start else "")
     set_seed(training.seed)  # a new adapter's weights are random
-    model, samples = starter.load(), teacher.work.samples
+    model, samples = starter.load(), teacher.samples
     if adapter := get_peft_config(starter.config):
         model = get_peft_model(model, adapter)
     trainer = LessonTrainer(

@@ -1,14 +1,26 @@
 """The settings of the lessons, and transformers' training arguments extended for teaching."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
 from veg_rl.errors import InputError, check_gib
+from veg_rl.rewards.common.flags import DialectConfig
 from veg_rl.rewards.episodes.settings import setting
 from veg_rl.rewards.grpo.config import TOOL_FLAG, check_one_gpu
-from veg_rl.rewards.recipe.flags import DialectConfig
+
+DEFAULTS: dict[str, Any] = {
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 1,  # an item, with all of its lessons
+    "gradient_accumulation_steps": 8,
+    "learning_rate": None,
+    "lr_scheduler_type": "cosine",
+    "warmup_steps": 0.05,
+    "logging_steps": 5,
+    "report_to": "none",
+}
 
 
 @dataclass
@@ -20,7 +32,7 @@ class LessonConfig(DialectConfig):
     allow_code: bool = setting(False, "Let the lessons' Python run, in a sandbox.")
     tools: list[str] | None = field(default=None, metadata=TOOL_FLAG)
     conversations: bool = setting(False, "Write the lessons as conversations, and train nothing.")
-    call_share: float = setting(0.75, "How often an item with boxes is taught with calls.")
+    call_share: float = setting(0.75, "How often an item with boxes and no `need` is taught with calls.")
     miss_share: float = setting(0.2, "Share of those that start with a missed call, masked from the loss.")
     direct_share: float = setting(0.5, "How often an item is also taught with no tool.")
     box_padding: float = setting(0.25, "The margin around a gold box, as a share of its sides.")
@@ -41,14 +53,17 @@ class LessonConfig(DialectConfig):
 @dataclass
 class TeachConfig(TrainingArguments):
     answer_weight: float = setting(1.0, "Loss weight of a whole answer. Every other token has weight 1.")
+    aim_weight: float = setting(1.0, "Loss weight of a call's coordinates, and of the choice to call or not.")
+    keep_reasoning: bool = setting(False, "Teach only coordinates and answers, and not how a turn begins.")
     cache_gib: float | None = setting(None, "Cap on the image features that are kept in memory. Default: 2.")
     feature_dir: str | None = setting(None, "Folder that caches a frozen vision encoder's features.")
 
     def __post_init__(self) -> None:
         if not torch.accelerator.is_available():
             self.use_cpu = True
-        if not self.answer_weight > 0:
-            raise InputError(f"`answer_weight` must be above 0, not {self.answer_weight}")
+        for name in ("answer_weight", "aim_weight"):
+            if not getattr(self, name) > 0:
+                raise InputError(f"`{name}` must be above 0, not {getattr(self, name)}")
         check_gib(cache_gib=self.cache_gib)
         if self.eval_strategy != "no":
             raise InputError("`eval_strategy` is not supported: `veg-rl audit` measures a checkpoint")

@@ -1,10 +1,10 @@
-"""Lessons from an item's gold boxes, or from a recorded conversation."""
+"""Lessons from what a survey found, from an item's gold boxes, or from a recorded conversation."""
 
 import math
 import random
 from dataclasses import dataclass
 
-from veg_rl.agent.dialect import CallSyntax, Dialect
+from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tasks import Task
 from veg_rl.agent.tools.regions import elsewhere
 from veg_rl.agent.tools.zoom import call_at
@@ -12,17 +12,16 @@ from veg_rl.audit.levels.replay import replayed
 from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import InputError, ItemFailed
 from veg_rl.images import Box, Grid, Size
-from veg_rl.nouns import Sample
+from veg_rl.nouns import Need, Sample
 from veg_rl.rewards.teaching.lessons import Lesson
 from veg_rl.rewards.teaching.settings import LessonConfig
 
-_COARSE = 100  # with this many coordinate units a side or fewer, rounding could move a crop off the box
 _MISS_TRIES = 8
 
 
 @dataclass(frozen=True)
 class Teacher:
-    """Writes lessons. It cannot tell which items need a crop, so some of its calls are needless."""
+    """Writes lessons. Only a survey tells which items need a crop; without one, some calls are needless."""
 
     dialect: Dialect
     work: Workload
@@ -31,17 +30,31 @@ class Teacher:
     def __post_init__(self) -> None:
         if self.work.recordings or not self.config.call_share:
             return
-        if not any(sample.boxes for sample in self.work.samples):
+        source = self.work.source or "the data"
+        if unplaced := next((s for s in self.work.samples if s.need is Need.CROP and not s.boxes), None):
+            raise InputError(f"{source}, item {unplaced.id!r}: its `need` is crop, and it has no `boxes`")
+        if not any(sample.boxes for sample in self.samples):
             raise InputError(
-                f"no item of {self.work.source or 'the data'} has `boxes`, so no call can be taught; "
-                "add them, or give --trajectories"
+                f"no item of {source} has `boxes`, so no call can be taught. `veg-rl survey` finds them from "
+                "the questions and answers; teach on its items.jsonl, or give --trajectories"
+            )
+        blind = [sample for sample in self.samples if not (sample.need or sample.boxes)]
+        if len(blind) > len(self.samples) / 2:
+            raise InputError(
+                f"{len(blind)} of the {len(self.samples)} items of {source} have no `boxes`, so the model "
+                "would learn never to call. `veg-rl survey` finds which need a crop; teach on its items.jsonl"
             )
         limit = self.dialect.limits.max_calls
         if many := next((sample for sample in self.work.samples if len(sample.boxes) > limit), None):
             raise InputError(
-                f"{self.work.source or 'the data'}, item {many.id!r}: each of its {len(many.boxes)} `boxes` "
+                f"{source}, item {many.id!r}: each of its {len(many.boxes)} `boxes` "
                 f"takes a call, and the limit is {limit}; raise --max-calls"
             )
+
+    @property
+    def samples(self) -> list[Sample]:
+        """An item on which no crop helped shows neither where to look nor that there is no need to."""
+        return [s for s in self.work.samples if self.work.recordings or s.need is not Need.UNKNOWN]
 
     def lessons(self, sample: Sample, rng: random.Random) -> Task[list[Lesson]]:
         """A lesson with the tool, and sometimes one without, so that the audit's direct arm is fair."""
@@ -63,9 +76,12 @@ class Teacher:
 
     def _at_boxes(self, sample: Sample, rng: random.Random) -> Lesson:
         dialect, config, photo = self.dialect, self.config, sample.boxed_photo
-        grid = _grid(dialect.call)
-        boxes = sample.boxes if rng.random() < config.call_share else ()
-        crops = [crop_around(box, photo.size, grid, config, rng) for box in boxes]
+        grid = dialect.call.cells
+        if sample.need:  # a survey's box is the very crop that was seen to help
+            crops = list(sample.boxes) if sample.need is Need.CROP else []
+        else:
+            boxes = sample.boxes if rng.random() < config.call_share else ()
+            crops = [crop_around(box, photo.size, grid, config, rng) for box in boxes]
         misses: list[Box] = []
         if 0 < len(crops) < dialect.limits.max_calls and rng.random() < config.miss_share:
             tries = (elsewhere(crops[0], photo.size, rng.getrandbits(32), grid) for _ in range(_MISS_TRIES))
@@ -75,7 +91,8 @@ class Teacher:
             call_at(dialect, sample.question, crop, 0, image=sample.box_image)[0]
             for crop in (*misses, *crops)
         )
-        readings = dict.fromkeys(range(len(turns)), sample.answer)  # the last turn teaches the last reading
+        # The last turn teaches the last reading. Before a crop that is needed, the gold answer is a guess.
+        readings = dict.fromkeys(() if sample.need else range(len(turns)), sample.answer)
         return Lesson(sample.question, turns, sample.answer, untaught=range(len(misses)), readings=readings)
 
 
@@ -97,9 +114,3 @@ def crop_around(box: Box, within: Size, grid: Grid | None, config: LessonConfig,
     most = max(map(cells.overlap, placements)) - 1 / min(cells.size)  # their edges may differ by a pixel
     holding = [crop for crop in placements if cells.overlap(crop) >= most]
     return min(holding, key=lambda crop: math.dist(crop[:2], starts))
-
-
-def _grid(syntax: CallSyntax) -> Grid | None:
-    side = syntax.coordinates
-    coarse = isinstance(side, float) and side.is_integer() and 1 < side <= _COARSE
-    return syntax.grid or (Grid(int(side), int(side)) if coarse else None)

@@ -6,7 +6,8 @@ from enum import StrEnum
 from statistics import fmean
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.figures.behaviour import REPEATED, SHOWN, TINY, _iou, coverage
+from veg_rl.audit.figures.behaviour import REPEATED, TINY, _iou
+from veg_rl.audit.figures.looking import any_hits, is_located
 from veg_rl.audit.figures.steps import POSITIONS, against_look_alike
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.veg import Diagnosis, Step
@@ -48,7 +49,7 @@ def tags(record: Record, diagnosis: Diagnosis | None, dialect: Dialect) -> Itera
     sample, arm, positions = record.sample, record.arms["tool"], list(POSITIONS)
     for index, (tiny, repeated) in enumerate(_crop_habits(record, dialect)):
         call = arm.trajectory.calls[index]
-        aimed = bool(call.box and call.views and (sample.answer_boxes or sample.boxes))
+        aimed = bool(call.box and call.views and is_located(sample))
         swaps = arm.evidence.counterfactuals[index] if arm.evidence and not call.dropped else ()
         kinds = {
             Kind.MADE: True,
@@ -59,8 +60,8 @@ def tags(record: Record, diagnosis: Diagnosis | None, dialect: Dialect) -> Itera
             Kind.TINY: tiny,
             Kind.REPEATED: repeated,
             Kind.AIMED: aimed,
-            Kind.HIT: aimed and coverage(sample, call.views) >= SHOWN,
-            Kind.COUNTERFACTUAL_HIT: any(coverage(sample, swap.views) >= SHOWN for swap in swaps),
+            Kind.HIT: aimed and any_hits(sample, call.views),
+            Kind.COUNTERFACTUAL_HIT: any(any_hits(sample, swap.views) for swap in swaps),
         }
         position = at_position(positions[min(index, len(positions) - 1)])
         yield [*filter(kinds.get, kinds), position, of_tool(call.tool or dialect.own_tool)]

@@ -3,12 +3,11 @@
 import base64
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
 from veg_rl.errors import InputError
 from veg_rl.images import Photo, Size, View
@@ -18,16 +17,17 @@ _BYTES_A_PIXEL = 0.2  # a guess, in base64; it only chooses among the sides
 _LOSSLESS = 128  # up to this side, an image that is shown at its own size keeps every pixel
 _THREADS = min(8, os.cpu_count() or 1)
 _Pictures = dict[View, str | None]
+_Example = tuple[Hashable, Sequence[View]]  # its group, and its views
 
 
-def pictures(examples: Sequence[Mapping[str, Any]], room: float, folders: Sequence[Path]) -> _Pictures:
+def pictures(examples: Sequence[_Example], room: float, folders: Sequence[Path]) -> _Pictures:
     """Each view as WebP in base64, or None if its file is gone or changed. `room` limits the total bytes.
 
     A file that is not where it was is looked for in `folders`.
     """
     by_photo: dict[Photo, dict[View, None]] = {}
-    for example in _groups_in_turn(examples):
-        by_photo.setdefault(example["images"][0].photo, {}).update(dict.fromkeys(_views_in(example)))
+    for shown in _groups_in_turn(examples):
+        by_photo.setdefault(shown[0].photo, {}).update(dict.fromkeys(shown))
     photos = [list(views) for views in by_photo.values()]
     fitting = (s for s in _SIDES if _BYTES_A_PIXEL * sum(_small(v, s).area for v in chain(*photos)) <= room)
     sides = next(fitting, _SIDES[-1])
@@ -43,18 +43,12 @@ def pictures(examples: Sequence[Mapping[str, Any]], room: float, folders: Sequen
     return made
 
 
-def _groups_in_turn(examples: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+def _groups_in_turn(examples: Sequence[_Example]) -> Iterator[Sequence[View]]:
     """Take examples from each group in turn, so that a rare group gets pictures before room runs out."""
-    groups: dict[object, list[Mapping[str, Any]]] = {}
-    for example in examples:
-        groups.setdefault(tuple((r["group"], r["correct"]) for r in example["rollouts"]), []).append(example)
+    groups: dict[Hashable, list[Sequence[View]]] = {}
+    for group, views in examples:
+        groups.setdefault(group, []).append(views)
     return filter(None, chain(*zip_longest(*groups.values())))
-
-
-def _views_in(example: Mapping[str, Any]) -> Iterator[View]:
-    yield from example["images"]
-    for call in (call for rollout in example["rollouts"] for call in rollout["calls"]):
-        yield from chain(call["views"], *(swap["views"] for swap in call["swaps"]))
 
 
 def _small(view: View, sides: tuple[int, int]) -> Size:

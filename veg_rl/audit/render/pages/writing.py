@@ -33,10 +33,10 @@ from veg_rl.limits import PAGE_MB
 
 log = logging.getLogger(__name__)
 
-_TEMPLATES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-_TEMPLATES.filters["data_url"] = lambda text: "data:text/plain;charset=utf-8," + quote(text, errors="replace")
+TEMPLATES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+TEMPLATES.filters["data_url"] = lambda text: "data:text/plain;charset=utf-8," + quote(text, errors="replace")
 # In a narrow column an interval goes under its value, and is never split.
-_TEMPLATES.filters["figure"] = lambda cell: str(cell).replace(", ", ",\N{NO-BREAK SPACE}")
+TEMPLATES.filters["figure"] = lambda cell: str(cell).replace(", ", ",\N{NO-BREAK SPACE}")
 _PICTURES = "<!--pictures-->"  # text is escaped, so only the template can hold this
 
 
@@ -54,11 +54,12 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         page_mb,
         [run],
         image_root,
-        title=f"Audit of {_named(summary.model)}",
+        title=f"Audit of {named(summary.model)}",
         headline=findings.headline(summary),
         scope=findings.scope(summary),
         warnings=summary.warnings,
         terms=terms.measures(thresholds, [step.reading for step in summary.step_levels]),
+        looking=findings.looking(summary),
         next_step=findings.next_step(summary),
         levels=_levels(summary),
         charts=run_charts(run, summary),
@@ -87,7 +88,7 @@ def write_comparison(
         words = f"{counted(count, 'item')} went from {before} to {after}"
         return words, examples.link(answer_before=before, answer=after)
 
-    before, after = (_named(run.manifest.model["name"]) for run in runs)
+    before, after = (named(run.manifest.model["name"]) for run in runs)
     readings = {"likelihood" if old.sample.free_text else "gap" for old, _ in pairs}
     _write(
         path,
@@ -111,7 +112,7 @@ def write_comparison(
     )
 
 
-def _named(model: str) -> str:
+def named(model: str) -> str:
     """A folder by its last two names: the rest of its path means nothing to a reader elsewhere."""
     return "/".join(Path(model).parts[-2:]) if Path(model).is_absolute() else model
 
@@ -157,7 +158,7 @@ def _write(
     data = {"items": items, "failures": failures, "groups": SHORT_NAMES, "kinds": list(Kind)}
     text = json.dumps(data, default=lambda view: numbers.setdefault(view, len(numbers)))
     script = Path(__file__).with_name("viewer.js").read_text(encoding="utf-8")
-    page = _TEMPLATES.get_template(template).render(
+    page = TEMPLATES.get_template(template).render(
         **content,
         rules=terms.group_rules(own_calls=runs[0].manifest.settings.crops == "model"),
         group_names=GROUP_NAMES,
@@ -168,13 +169,20 @@ def _write(
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
     folders = [*(run.folder / "images" for run in runs), *filter(None, [image_root])]
-    made = pictures(items, page_mb * 1e6 - len(page.encode(errors="replace")) - 2 * len(numbers), folders)
+    shown = [(tuple((r["group"], r["correct"]) for r in item["rollouts"]), _views_in(item)) for item in items]
+    made = pictures(shown, page_mb * 1e6 - len(page.encode(errors="replace")) - 2 * len(numbers), folders)
     if lost := sum(any(made.get(view, "") is None for view in item["images"]) for item in items):
         message = "The images of %s are gone or have changed, so %s lacks them; see --image-root."
         log.warning(message, counted(lost, "item"), path)
     # For the viewer, null means that the file is gone, and 0 that the picture did not fit in the page.
     listed = json.dumps([made.get(view, 0) for view in numbers], separators=(",", ":"))
     write_text(path, page.replace(_PICTURES, listed))
+
+
+def _views_in(example: examples.Json) -> list[View]:
+    calls = [call for rollout in example["rollouts"] for call in rollout["calls"]]
+    crops = (view for call in calls for own in (call, *call["swaps"]) for view in own["views"])
+    return [*example["images"], *crops]
 
 
 def _base64(content: bytes) -> str:

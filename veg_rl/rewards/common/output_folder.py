@@ -19,12 +19,15 @@ _INCIDENTAL = (
     *("ddp_timeout", "cache_gib", "feature_dir", "full_probe_every", "vllm_server_", "vllm_group_port"),
     "tools",  # their paths; the functions themselves are compared
     "judge_url",  # which may also hold a key
+    "missed_call_weight",  # it does nothing without a survey, and is recorded with the survey's settings
 )
+_NEUTRAL = {"aim_weight": 1.0, "keep_reasoning": False}  # recorded only where they do something
 
 
 def training_identity(training: Any) -> dict[str, Any]:
     """The training settings that the weights depend on."""
     settings = {name: value for name, value in training.to_dict().items() if not name.startswith(_INCIDENTAL)}
+    settings = {name: value for name, value in settings.items() if (name, value) not in _NEUTRAL.items()}
     return {"processes": {"count": training.world_size, "engine": engine_of(training)}, "training": settings}
 
 

@@ -1,10 +1,31 @@
-"""A progress bar for training."""
+"""A progress bar for training, and the time that each stage took."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+
+from veg_rl.files import read_json, write_json
+
+TIMES = "times.json"
+
+
+@contextmanager
+def timed(folder: Path, stage: str, *, main: bool = True) -> Iterator[None]:
+    """Add the stage's seconds to `times.json`: by the clock, and of this process's CPU. A crash adds none."""
+    started = time.perf_counter(), time.process_time()
+    yield
+    if main:
+        spent = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
+        times = read_json(folder / TIMES) if (folder / TIMES).exists() else {"format_version": 1}
+        times[stage] = {
+            name: round(own + times.get(stage, {}).get(name, 0), 1) for name, own in spent.items()
+        }
+        write_json(folder / TIMES, times)
 
 
 def show_progress(trainer: Any, title: str, shown: Mapping[str, str]) -> None:

@@ -1,0 +1,253 @@
+"""From a survey's readings to each item's need, and to what training could gain."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+from veg_rl.audit.figures.looking import hits
+from veg_rl.audit.figures.schema import Figures, Part
+from veg_rl.audit.figures.stats import Estimate, difference, share
+from veg_rl.audit.levels.arms import Record
+from veg_rl.audit.levels.search import LEAST_MARGIN, Look, ReadingKind, Search, is_right, knows
+from veg_rl.audit.settings import Thresholds
+from veg_rl.audit.store.folder import FORMAT_VERSION, Run
+from veg_rl.audit.store.needs import Finding
+from veg_rl.errors import InputError
+from veg_rl.images import Box
+from veg_rl.nouns import Need, Sample
+from veg_rl.seeds import seed_for
+
+LUCK = 0.025  # the margin is the lead that the search for a wrong answer passes this often
+_FOLDS = 5  # whatever is chosen on the items is scored on clusters that had no part in the choice
+_PLACES = list(product([0.1, 0.3, 0.5, 0.7, 0.9], repeat=2))  # where a fixed crop's centre can be
+
+
+class SurveyAccuracy(Figures):
+    no_crop: Estimate
+    fixed_crop: Estimate  # at one place for all items, which is chosen on other clusters
+    best_crop: Estimate  # net of luck
+    best_crop_raw: Estimate
+    luck: Estimate  # how much more often the search for a wrong answer makes the model give that answer
+    headroom: Estimate  # `best_crop` less `no_crop`
+    from_aim: Estimate  # `best_crop` less `fixed_crop`
+
+
+class SurveyPart(Figures):
+    n: int
+    needs: dict[str, Part]
+    lucky_boxes: Estimate  # the share of items on which a wrong answer gets a box
+    teachable: Estimate  # those with a need other than unknown, net of the lucky boxes
+    accuracy: SurveyAccuracy
+    # On the items with gold boxes that got a box: it shows the answer; any of their largest crops does.
+    boxes_hit: Estimate
+    chance_hit: Estimate
+
+
+class SurveySummary(SurveyPart):
+    format_version: int
+    kind: str
+    model: str
+    dialect: str
+    thresholds: Thresholds
+    planned: int
+    errors: int
+    margins: dict[str, float]  # by the kind of reading
+    readings: dict[str, int]  # how many items have each
+    crops_read: int
+    categories: dict[str, SurveyPart]
+    unknown: list[str]  # those items' ids
+    warnings: list[str]
+
+
+def margins(records: Sequence[Record]) -> dict[ReadingKind, float]:
+    """For each kind of reading, the lead that makes a box."""
+    lucky: dict[ReadingKind, list[float]] = defaultdict(list)
+    for search in map(_search, records):
+        lucky[search.reading] += [lead for lead, _ in _wrong_leads(search)[:1]]
+    # The rank is that of conformal prediction, so that few items err towards a wider margin.
+    ranks = {kind: min(math.ceil((len(own) + 1) * (1 - LUCK)), len(own)) for kind, own in lucky.items()}
+    return {kind: max([LEAST_MARGIN, *sorted(own)[: ranks[kind]]]) for kind, own in sorted(lucky.items())}
+
+
+def findings(records: Sequence[Record], thresholds: Thresholds) -> dict[str, Finding]:
+    needed = margins(records)
+    return {r.sample.id: _finding(r, needed[_search(r).reading], thresholds) for r in records}
+
+
+def _finding(record: Record, margin: float, thresholds: Thresholds) -> Finding:
+    search = _search(record)
+    if knows(record.sample, search.looks[0], thresholds, record.accepted):
+        return Finding(Need.NONE)
+    leads = search.leads()
+    # A letter's gap can rise a long way and leave a wrong option ahead.
+    if not leads or leads[0][0] <= margin or (search.reading == "gap" and leads[0][1].gold <= 0):
+        return Finding(Need.UNKNOWN)
+    lead, best = leads[0]
+    good = [look.crop for _, look in leads if look.crop and look.gold >= best.gold - lead / 2]
+    return Finding(Need.CROP, tuple(crop.box for crop in good if crop.image == good[0].image), good[0].image)
+
+
+def summarise_survey(run: Run, thresholds: Thresholds) -> SurveySummary:
+    records = run.records
+    if not records:
+        raise InputError(f"{run.folder} holds no finished item")
+    found = findings(records, thresholds)
+    lucky = dict(_cross_fitted(records, _gets_a_lucky_box))
+    fixed = dict(_cross_fitted(records, _right_with_a_fixed_crop))
+
+    def part(own: Sequence[Record]) -> SurveyPart:
+        needs = {r.sample.id: found[r.sample.id].need for r in own}
+        members = {need: [(r.cluster, needs[r.sample.id] is need) for r in own] for need in Need}
+        # An item that needs no crop gets no box, by luck or otherwise.
+        teachable = (
+            (r.cluster, 1 if need is Need.NONE else (need is Need.CROP) - (lucky[r.sample.id] or 0))
+            for r, need in zip(own, needs.values(), strict=True)
+        )
+        boxed = [r for r in own if found[r.sample.id].crops and (r.sample.answer_boxes or r.sample.boxes)]
+        return SurveyPart(
+            n=len(own),
+            needs={
+                need.value: Part(count=sum(member for _, member in rows), share=share(rows))
+                for need, rows in members.items()
+            },
+            lucky_boxes=share((r.cluster, lucky[r.sample.id]) for r in own),
+            teachable=_net_share(list(teachable)),
+            accuracy=_accuracy(own, fixed),
+            boxes_hit=share((r.cluster, _holds(r.sample, found[r.sample.id])) for r in boxed),
+            chance_hit=share((r.cluster, _chance(r)) for r in boxed),
+        )
+
+    names = sorted({record.sample.category for record in records if record.sample.category})
+    kinds = [_search(record).reading for record in records]
+    return SurveySummary(
+        **dict(part(records)),
+        format_version=FORMAT_VERSION,
+        kind="survey",
+        model=run.manifest.model["name"],
+        dialect=run.manifest.dialect.name,
+        thresholds=Thresholds(**dict(thresholds)),
+        planned=run.manifest.planned,
+        errors=len(run.failures),
+        margins={str(kind): margin for kind, margin in margins(records).items()},
+        readings={kind: kinds.count(kind) for kind in sorted(set(kinds))},
+        crops_read=sum(len(_search(record).looks) - 1 for record in records),
+        categories={name: part([r for r in records if r.sample.category == name]) for name in names},
+        unknown=[name for name, finding in found.items() if finding.need is Need.UNKNOWN],
+        warnings=[],
+    )
+
+
+def _accuracy(records: Sequence[Record], fixed: dict[str, float | None]) -> SurveyAccuracy:
+    prior = [_right(record, _search(record).looks[0]) for record in records]
+    best = [_right(record, _search(record).best()) for record in records]
+    luck = list(map(_luck, records))
+    net = [None if lucky is None else right - lucky for right, lucky in zip(best, luck, strict=True)]
+    same_place = [fixed[record.sample.id] for record in records]
+
+    def rows(values: Sequence[float | None]) -> list[tuple[str, float | None]]:
+        return [(record.cluster, value) for record, value in zip(records, values, strict=True)]
+
+    def gain(over: Sequence[float | None]) -> Estimate:
+        changes = [None if a is None or b is None else a - b for a, b in zip(net, over, strict=True)]
+        return difference(rows(changes))
+
+    return SurveyAccuracy(
+        no_crop=share(rows(prior)),
+        fixed_crop=share(rows(same_place)),
+        best_crop=_net_share(rows(net)),
+        best_crop_raw=share(rows(best)),
+        luck=difference(rows(luck)),
+        headroom=gain(prior),
+        from_aim=gain(same_place),
+    )
+
+
+def _net_share(rows: Sequence[tuple[str, float | None]]) -> Estimate:
+    """A share less a rate of luck, which sampling can push outside 0 to 1."""
+    net = difference(rows)
+    if net.value is None:
+        return net
+    value, *ends = (min(max(each, 0.0), 1.0) for each in (net.value, *(net.ci or ())))
+    return Estimate(value, (min(ends[0], value), max(ends[1], value)) if ends else None)
+
+
+def _luck(record: Record) -> int | None:
+    if (search := _search(record)).wrong is None:
+        return None
+    as_if = replace(record.sample, answer=search.wrong)
+    return is_right(as_if, search.best("wrong").answer) - is_right(as_if, search.looks[0].answer)
+
+
+_Score = Callable[[Record], float | None]
+
+
+def _cross_fitted(
+    records: Sequence[Record], fit: Callable[[Sequence[Record]], _Score]
+) -> Iterator[tuple[str, float | None]]:
+    """Each item's score under what `fit` chooses on the other folds. With one cluster it is missing."""
+    clusters = sorted({record.cluster for record in records}, key=lambda name: seed_for(name, "fold"))
+    fold_of = {name: index % _FOLDS for index, name in enumerate(clusters)}
+    for fold in set(fold_of.values()):
+        others = [record for record in records if fold_of[record.cluster] != fold]
+        score = fit(others) if others else lambda _: None
+        yield from ((r.sample.id, score(r)) for r in records if fold_of[r.cluster] == fold)
+
+
+def _gets_a_lucky_box(others: Sequence[Record]) -> _Score:
+    needed = margins(others)
+
+    def score(record: Record) -> float | None:
+        if not (leads := _wrong_leads(search := _search(record))):
+            return None
+        lead, look = leads[0]
+        ahead = search.reading != "gap" or (look.wrong or 0) > 0
+        return lead > needed.get(search.reading, LEAST_MARGIN) and ahead
+
+    return score
+
+
+def _right_with_a_fixed_crop(others: Sequence[Record]) -> _Score:
+    totals = [sum(column) for column in zip(*map(_right_by_place, others), strict=True)]
+    return lambda record: _right_by_place(record)[totals.index(max(totals))]
+
+
+def _right_by_place(record: Record) -> list[bool]:
+    """With the largest crop of the first image that is nearest to each place."""
+    (width, height), (prior, *looks) = record.sample.question.photo.size, _search(record).looks
+    centres = {
+        ((crop.box.x1 + crop.box.x2) / 2 / width, (crop.box.y1 + crop.box.y2) / 2 / height): _right(
+            record, look
+        )
+        for look in looks
+        if (crop := look.crop) and crop.depth == 1 and crop.image == 0
+    } or {(0.5, 0.5): _right(record, prior)}
+    return [centres[min(centres, key=lambda centre: math.dist(centre, place))] for place in _PLACES]
+
+
+def _holds(sample: Sample, finding: Finding) -> bool:
+    return _shows(sample, finding.image, finding.crops[0])
+
+
+def _chance(record: Record) -> float:
+    """The share of the bank's largest crops that show the answer."""
+    crops = [look.crop for look in _search(record).looks if look.crop and look.crop.depth == 1]
+    return sum(_shows(record.sample, crop.image, crop.box) for crop in crops) / len(crops)
+
+
+def _shows(sample: Sample, image: int, box: Box) -> bool:
+    return image == sample.box_image and bool(hits(sample, box).any())
+
+
+def _right(record: Record, look: Look) -> bool:
+    return is_right(record.sample, look.answer, record.accepted)
+
+
+def _wrong_leads(search: Search) -> list[tuple[float, Look]]:
+    return [] if search.wrong is None else search.leads("wrong")
+
+
+def _search(record: Record) -> Search:
+    assert record.search is not None, "the record is an audit's"
+    return record.search

@@ -1,0 +1,70 @@
+"""What a survey's records give: its summary, its page, its items file, and the needs of an audit's items."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from veg_rl.audit.figures.survey import findings, summarise_survey
+from veg_rl.audit.render.survey_tables import with_warnings
+from veg_rl.audit.settings import Thresholds
+from veg_rl.audit.store.folder import Run
+from veg_rl.audit.store.needs import Finding
+from veg_rl.data.items import content_of
+from veg_rl.errors import InputError
+from veg_rl.files import write_json, write_text
+from veg_rl.nouns import Sample
+
+
+def write_results(run: Run, thresholds: Thresholds, page_mb: int, image_root: Path | None) -> dict[str, Any]:
+    from veg_rl.audit.render.pages.survey_page import write_survey
+
+    summary, found = with_warnings(summarise_survey(run, thresholds)), findings(run.records, thresholds)
+    write_json(run.folder / "summary.json", figures := summary.as_json())
+    rows = (_row(as_found(r.sample, found[r.sample.id]), run.folder) for r in run.records)
+    write_text(
+        run.folder / "items.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    )
+    write_survey(run, summary, found, page_mb, image_root)
+    return figures
+
+
+def as_found(sample: Sample, finding: Finding) -> Sample:
+    """The item with its need, and with the best crop in place of any boxes that it came with."""
+    return replace(
+        sample, need=finding.need, boxes=finding.crops[:1], answer_boxes=(), box_image=finding.image
+    )
+
+
+def needs_for(samples: Sequence[Sample], folder: str | Path) -> dict[str, Finding]:
+    """By id, for those of the items that the survey in `folder` has finished. Items are paired by content."""
+    survey = Run.of_any_kind(folder)
+    if not survey.manifest.survey:
+        raise InputError(f"{folder} holds an audit, and not a survey; `veg-rl survey` makes one")
+    if survey.manifest.shard:
+        raise InputError(f"{folder} is one shard of a survey; put the shards together with `veg-rl merge`")
+    if (done := len(survey.records) + len(survey.failures)) < survey.manifest.planned:
+        raise InputError(
+            f"the survey in {folder} has {done} of its {survey.manifest.planned} items; run its command again"
+        )
+    found = findings(survey.records, survey.thresholds())
+    by_content = {content_of(record.sample): found[record.sample.id] for record in survey.records}
+    if not (needs := {s.id: by_content[key] for s in samples if (key := content_of(s)) in by_content}):
+        raise InputError(
+            f"the survey in {folder} is of other items: none has the same image, question and answer"
+        )
+    return needs
+
+
+def _row(sample: Sample, folder: Path) -> dict[str, Any]:
+    question = sample.question
+    paths = [os.path.relpath(photo.path, folder.resolve()) for photo in question.photos]
+    images = {"frames": paths} if question.video else {"image": paths if len(paths) > 1 else paths[0]}
+    own = {"id": sample.id, **images, "question": question.text, "options": question.options}
+    own |= {"answer": sample.answer, "need": sample.need, "boxes": sample.boxes}
+    if sample.boxes and len(paths) > 1:
+        own["box_image"] = sample.box_image
+    labels = {"category": sample.category, "subcategory": sample.subcategory, "cluster": sample.cluster}
+    return own | {name: label for name, label in labels.items() if label is not None}

@@ -1,0 +1,1 @@
+"""What teaching and the recipe share: their flags' parser, the starter, the output folder and progress."""

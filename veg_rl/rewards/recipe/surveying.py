@@ -1,0 +1,104 @@
+"""What the recipe does with a survey: which items it surveys, which it keeps, and the lessons before GRPO."""
+
+import logging
+import math
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import fields, replace
+from pathlib import Path
+
+from accelerate.state import AcceleratorState
+
+from veg_rl.agent.calls import reasoning_of
+from veg_rl.agent.dialect import Dialect
+from veg_rl.audit import AuditSettings
+from veg_rl.audit.store.folder import Run
+from veg_rl.audit.store.workload import Workload
+from veg_rl.models.services import OpenServices
+from veg_rl.nouns import Need, Sample
+from veg_rl.rewards.common.starter import Starter
+from veg_rl.rewards.grpo.config import VegConfig
+from veg_rl.rewards.grpo.saving import checkpoints
+from veg_rl.rewards.recipe.flags import RecipeConfig
+from veg_rl.rewards.teaching.course import run_course
+from veg_rl.rewards.teaching.settings import DEFAULTS, LessonConfig, TeachConfig
+from veg_rl.rewards.teaching.teachers import Teacher
+from veg_rl.seeds import seed_for
+
+log = logging.getLogger(__name__)
+
+# The lessons run on the same devices, in the same precision and with the same sharding as GRPO.
+_AS_IN_GRPO = (
+    *("use_cpu", "bf16", "fp16", "tf32", "seed", "fsdp", "deepspeed", "ddp_", "cache_gib", "feature_dir"),
+    *("gradient_checkpointing", "activation_checkpointing", "disable_tqdm"),
+)
+_REASONS = 0.1  # if more of the starter's turns begin with reasoning, the lessons leave that alone
+
+
+def items_to_survey(
+    items: Sequence[Sample], recipe: RecipeConfig, training: VegConfig, seed: int
+) -> list[Sample]:
+    """A fair sample of as many as training will draw."""
+    a_batch = training.generation_batch_size // training.num_generations
+    if recipe.survey_items is not None:
+        count = recipe.survey_items
+    elif training.max_steps > 0:
+        steps_a_batch = training.steps_per_generation * training.num_iterations
+        count = a_batch * math.ceil(training.max_steps * training.gradient_accumulation_steps / steps_a_batch)
+    else:
+        count = len(items)
+    drawn = sorted(items, key=lambda sample: seed_for(seed, sample.id, "survey"))[: max(count, a_batch)]
+    ids = {sample.id for sample in drawn}
+    return [sample for sample in items if sample.id in ids]
+
+
+def chosen(items: Sequence[Sample], training: VegConfig) -> list[Sample]:
+    """Those that teach where to look, or that there is no need to. On the rest, rollouts all fail."""
+    kept = [sample for sample in items if sample.need is not Need.UNKNOWN]
+    if len(kept) < training.generation_batch_size // training.num_generations:
+        log.warning("The survey placed too few items to fill a batch, so training takes all %d.", len(items))
+        return list(items)
+    return kept
+
+
+def reasons(audit: Path) -> bool:
+    """Whether the model of that audit writes anything before it calls or answers."""
+    run = Run.open(audit)
+    dialect = run.manifest.dialect
+    turns = [turn.text for record in run.records for turn in record.arms["tool"].trajectory.turns]
+    # A reply that lacks the dialect's form altogether is an answer, and not reasoning.
+    formed = [text for text in turns if dialect.call.open in text or dialect.answer.prefix in text]
+    return sum(bool(reasoning_of(dialect, text).strip()) for text in formed) > _REASONS * len(formed)
+
+
+def teach_aim(
+    starter: Starter,
+    dialect: Dialect,
+    items: Sequence[Sample],
+    recipe: RecipeConfig,
+    training: VegConfig,
+    *,
+    keep_reasoning: bool,
+) -> Starter:
+    """Teach the found boxes into `lessons/`, and return that model. All processes call this together."""
+    folder = Path(training.output_dir, "lessons")
+    shared = [f.name for f in fields(TeachConfig) if f.init and f.name.startswith(_AS_IN_GRPO)]
+    own = {
+        "output_dir": str(folder),
+        "num_train_epochs": recipe.lesson_epochs,
+        "learning_rate": recipe.lesson_learning_rate,
+        "gradient_accumulation_steps": math.ceil(recipe.lesson_batch_size / training.world_size),
+        "keep_reasoning": keep_reasoning,
+        "save_total_limit": 1,
+    }
+    course = TeachConfig(**DEFAULTS | {name: getattr(training, name) for name in shared} | own)
+    work = Workload.load(items, AuditSettings(shuffle_options=False), None, None)
+    teacher = Teacher(dialect, work, LessonConfig(miss_share=0, direct_share=0))
+    with closing(OpenServices(training.services(), dialect)) as services:
+        run_course(starter, teacher, course, services.handlers)
+    if training.process_index == 0:  # their optimizer states are of no further use, and may take 100 GB
+        for path in checkpoints(folder):
+            shutil.rmtree(path)
+    AcceleratorState._reset_state()  # or GRPO's accelerator would keep the lessons' engine settings
+    return Starter.find(replace(starter.config, model_name_or_path=str(folder), use_peft=False), training)
