@@ -1,63 +1,123 @@
-"""The taught model and both arms in one table, from the folders that the stages left."""
+"""The starter and every arm in one table, from the folders that the stages left."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
-from veg_rl.audit import compare, format_comparison, format_summary
-from veg_rl.audit.render.tables import CHANGE, COUNT, GAP, POINTS, RATE, SHORT_NAMES, Cell, Table
+from veg_rl.agent.dialect import Dialect
+from veg_rl.audit import Thresholds, format_comparison, format_summary, format_survey
+from veg_rl.audit.figures.looking import adaptiveness, against_fixed
+from veg_rl.audit.figures.stats import Estimate, difference
+from veg_rl.audit.levels.arms import Record
+from veg_rl.audit.render.tables import COUNT, POINTS, RATE, Cell, Table, blocks
+from veg_rl.audit.store.folder import Run
 from veg_rl.files import read_json
-from veg_rl.gating import Gate, format_evaluation, format_gate
+from veg_rl.rewards.common.progress import TIMES
+from veg_rl.study.intervals import BySeed, over_seeds, paired
 
-_Row = Callable[[Mapping[str, Any]], Cell]
-
-
-def _group(name: str) -> _Row:
-    return lambda summary: RATE.of(summary["groups"][name], "share")
+RECIPE = "recipe"
+_Measure = Callable[[Record], float]
 
 
-def _well_formed(summary: Mapping[str, Any]) -> str:
-    calls = round(summary["n"] * summary["mean_calls"])
-    return f"{calls - summary['arms']['tool']['malformed_calls']} of {calls}"
+def _right(record: Record) -> float:
+    return record.correct("tool")
 
 
-_ROWS: dict[str, _Row] = {
-    "Accuracy %": lambda s: RATE.of(s["policy"], "acc_tool"),
-    "With no tool %": lambda s: RATE.of(s["policy"], "acc_direct"),
-    "Policy ATE": lambda s: POINTS.of(s["policy"], "ate"),
-    "Calls an item": lambda s: COUNT.of(s, "mean_calls"),
-    "Well formed": _well_formed,
-    "Crops that hit %": lambda s: RATE.of(s["aim"], "crop_hits"),
-    "Counterfactuals that hit %": lambda s: RATE.of(s["aim"], "counterfactual_hits"),
-    "Mean VEG, choice": lambda s: GAP.of(s["step"], "mean_veg"),
-    "Mean VEG, free text": lambda s: GAP.of(s["step_free_text"], "mean_veg"),
-    **{f"{label} %": _group(name) for name, label in SHORT_NAMES.items()},
-    "Readout guard": lambda s: "pass" if s["guards"]["readout"]["ok"] else "fail",
-}
+def _calls(record: Record) -> float:
+    return len(record.arms["tool"].trajectory.calls)
 
 
-def format_results(out: Path) -> str:
-    arms = {"Outcome only": out / "outcome-only", "VEG": out}
-    arms = {name: folder for name, folder in arms.items() if (folder / "compare.json").exists()}
-    runs = {"Taught": out / "before"} | {name: folder / "after" for name, folder in arms.items()}
-    summaries = [read_json(folder / "summary.json") for folder in runs.values()]
-    rows: list[list[Cell]] = [[name, *map(row, summaries)] for name, row in _ROWS.items()]
-    rows.append(["Verdict", "", *(read_json(folder / "compare.json")["verdict"] for folder in arms.values())])
-    title = "On {n} items of {clusters} shops, with 95% intervals over shops".format(**summaries[0])
-    blocks = [
-        f"The taught model. {format_summary(summaries[0], tables=False)}",
-        f"Taught, against trained with VEG.\n{format_comparison(read_json(out / 'compare.json'))}",
-        str(Table(title, ["", *runs], rows)),
+def _needless(record: Record) -> float:
+    """Whether it called though it was already sure of the right answer."""
+    return any(step.saturated for step in record.diagnosis(Thresholds()).steps)
+
+
+def format_results(out: Path, arms: Mapping[str, Sequence[Path]]) -> str:
+    """`arms` has the folders of each arm's finished runs."""
+    starter = Run.open(out / "before")
+    audits = {"starter": [starter]} | {
+        name: [Run.open(f / "after") for f in own] for name, own in arms.items()
+    }
+    summary = read_json(out / "before" / "summary.json")
+    where = "on {n} items of {clusters} shops".format(**summary)
+    return blocks(
+        f"The starter. {format_summary(summary, tables=False)}",
+        f"Its training items. {format_survey(read_json(out / 'survey' / 'summary.json'), tables=False)}",
+        _levels(f"Means over seeds, {where}", audits, arms),
+        len(arms) > 1 and _differences(audits),
+        _by_kind(audits[RECIPE], starter.manifest.dialect),
+        f"The starter, against the recipe's first seed.\n{format_comparison(read_json(out / 'compare.json'))}",
+    )
+
+
+def _levels(title: str, audits: Mapping[str, Sequence[Run]], arms: Mapping[str, Sequence[Path]]) -> Table:
+    def row(name: str, runs: Sequence[Run]) -> list[Cell]:
+        folders, records = arms.get(name, ()), [record for run in runs for record in run.records]
+        minutes = [_cpu_minutes(folder) for folder in folders]
+        aim, when = against_fixed(records, runs[0].manifest.dialect), adaptiveness(records)
+        return [
+            name,
+            f"{fmean(minutes):.1f}" if minutes else "",
+            " ".join(str(RATE(fmean(map(_right, run.records)))) for run in runs),
+            RATE(fmean(map(_right, records))),
+            COUNT(fmean(map(_calls, records))),
+            RATE(fmean(map(_needless, records))),
+            RATE(aim and aim.first_crop_hits.value),
+            RATE(when and when.score.value),
+            " ".join(read_json(folder / "compare.json")["verdict"] for folder in folders),
+        ]
+
+    header = [
+        "",
+        "CPU minutes",
+        "Each seed",
+        "Accuracy %",
+        "Calls",
+        "Needless %",
+        "Aim %",
+        "Adaptiveness",
+        "Verdicts",
     ]
-    if len(arms) == 2:
-        between = compare(runs["Outcome only"], runs["VEG"])
-        blocks.append(
-            f"VEG less outcome only: accuracy {POINTS.of(between['checks']['accuracy'], 'change')} "
-            f"points, calls {CHANGE.of(between['calls'], 'change')}. Each arm has one seed."
-        )
-    if (gate := out / "gate" / "evaluation.json").exists():
-        blocks.append(format_gate(Gate.load(gate.parent)))
-        blocks.append(
-            f"That gate on the development split:\n{format_evaluation(read_json(gate), tables=False)}"
-        )
-    return "\n\n".join(blocks)
+    return Table(title, header, [row(name, runs) for name, runs in audits.items()])
+
+
+def _differences(audits: Mapping[str, Sequence[Run]]) -> Table:
+    def lead(measure: _Measure, runs: Sequence[Run]) -> Estimate:
+        seeds = paired(_values(measure, audits[RECIPE]), _values(measure, runs))
+        if len(seeds) > 1:
+            return over_seeds(seeds, difference)
+        return difference((shop, value) for (shop, _), value in seeds[0].items())
+
+    rows: list[list[Cell]] = [
+        [name, len(runs), *(POINTS(lead(measure, runs)) for measure in (_right, _needless))]
+        for name, runs in audits.items()
+        if name not in (RECIPE, "starter")
+    ]
+    title = "The recipe less each arm, in points, with 95% intervals over shops and seeds"
+    return Table(title, ["", "Seeds", "Accuracy", "Needless calls"], rows)
+
+
+def _by_kind(runs: Sequence[Run], dialect: Dialect) -> Table:
+    records = [record for run in runs for record in run.records]
+    names = sorted({str(record.sample.category) for record in records})
+    kinds = {"all": records} | {name: [r for r in records if r.sample.category == name] for name in names}
+
+    def row(name: str, own: Sequence[Record]) -> list[Cell]:
+        aim, when = against_fixed(own, dialect), adaptiveness(own)
+        hits = (RATE(aim and aim.first_crop_hits.value), RATE(aim and aim.fixed_crop_hits.value))
+        return [name, *hits, POINTS(aim and aim.lead), RATE(when and when.score)]
+
+    header = ["", "Aim %", "Best fixed band %", "Lead, points", "Adaptiveness"]
+    return Table("The recipe's seeds together, by question", header, [row(*kind) for kind in kinds.items()])
+
+
+def _values(measure: _Measure, runs: Sequence[Run]) -> BySeed:
+    return {
+        index: {(r.cluster, r.sample.id): measure(r) for r in run.records} for index, run in enumerate(runs)
+    }
+
+
+def _cpu_minutes(folder: Path) -> float:
+    """Of the survey, the lessons and GRPO."""
+    times = read_json(folder / TIMES)
+    return float(sum(times[stage]["cpu_seconds"] for stage in ("survey", "lessons", "grpo")) / 60)

@@ -1,12 +1,8 @@
 # The settings of recipes/receipts.py. A file given as --config has the same sections, and needs only its changes.
 
-items: # how many receipts of each split are used; null is all
-  teach: {receipts: null}
-  train: {receipts: null}
-  dev: {receipts: null}
-  test: {receipts: 61} # one of each shop, and about 360 items
+items: {teach: 40, train: 80, dev: 32, test: 61} # receipts of each split; null is all
 
-teach: # flags of `veg-rl teach`
+teach: # flags of `veg-rl teach`, for the starter. Its items have a random band as their box
   model: HuggingFaceTB/SmolVLM-256M-Instruct
   use_peft: true
   lora_dropout: 0
@@ -16,18 +12,22 @@ teach: # flags of `veg-rl teach`
   answer_weight: 0.5
   save_steps: 50
   gradient_accumulation_steps: 2
-  min_crop: [1, 0.333] # the page's width, and two of its six rows
+  box_padding: 0
   call_share: 0.8
-  miss_share: 0.15
+  miss_share: 0
   direct_share: 0.3
 
-train: # flags of recipes/grpo_veg.py
-  audit_levels: policy,step # the verdict needs no more, and each level costs minutes of CPU
-  max_steps: 40
+train: # flags of recipes/grpo_veg.py, for every arm
+  audit_levels: step # the verdict needs no more, and each level costs minutes of CPU
+  survey_depth: 1 # the starter knows one size of crop
+  survey_items: 160
+  lesson_batch_size: 2
+  lesson_learning_rate: 5.0e-4
+  max_steps: 10
   num_generations: 8
   per_device_train_batch_size: 8 # one group, which shares a row
   gradient_accumulation_steps: 4
-  rollout_batch_size: 32
+  rollout_batch_size: 64
   learning_rate: 1.0e-4
   lr_scheduler_type: linear
   counterfactuals: 2
@@ -37,10 +37,3 @@ train: # flags of recipes/grpo_veg.py
   logging_steps: 1
   save_steps: 5
   report_to: none
-
-short: # what --short changes. It teaches as long as the whole run does, for the aim is learned late.
-  items:
-    train: {receipts: 4}
-    dev: {receipts: 21, both_forms: false}
-    test: {receipts: 27, both_forms: false}
-  train: {max_steps: 5, audit_levels: "policy,trajectory,step"}

@@ -2,14 +2,20 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from sroie.items import Part, write_items
-from sroie.results import format_results
+from filelock import FileLock, Timeout
+
+from sroie.items import write_items
+from sroie.results import RECIPE, format_results
 from veg_rl import InputError
-from veg_rl.audit import Model
+from veg_rl.audit import Model, report, run_survey
+from veg_rl.audit.runs.survey_results import needs_for
+from veg_rl.audit.store.needs import write_needs
 from veg_rl.backends.hf.precision import fastest_dtype
 from veg_rl.data import load_samples
 from veg_rl.files import (
@@ -21,8 +27,7 @@ from veg_rl.files import (
     write_json,
     write_text,
 )
-from veg_rl.gating import evaluate_gate, smallest_budget, train_gate
-from veg_rl.gating.features import kind_of
+from veg_rl.rewards.common.progress import TIMES
 from veg_rl.rewards.recipe.flags import parse_settings
 from veg_rl.rewards.recipe.stages import run_recipe
 from veg_rl.rewards.teaching import teach
@@ -31,8 +36,7 @@ log = logging.getLogger("veg_rl.recipes")
 
 _HERE = Path(__file__).parent
 _FORMAT_VERSION = 1
-_SECTIONS = ("items", "teach", "train")
-_OUTCOME_ONLY = {"step_weight": 0, "stop_weight": 0}
+_SECTIONS = ("items", "teach", "train", "arms")
 
 
 @dataclass(frozen=True)
@@ -57,34 +61,61 @@ class Stages:
         return cls(data, out, seed, settings, short, "dev" if dev else "test")
 
     def run(self) -> str:
-        self.make_items()
-        self.teach()
-        run_recipe(*self.arm(self.out, {}))
-        if not self.short:
-            run_recipe(*self.outcome_only())
-        if not self.short and self.audited == "test":
-            self.gate()
-        results = format_results(self.out)
-        write_text(self.out / "results.txt", results + "\n")
+        """A second process with the same command waits for the first run, and then takes other runs."""
+        check_writable(self.out)
+        make_folder(self.out)
+        with FileLock(self.out / ".receipts.lock"):
+            self.make_items()
+            self.teach()
+            self.train(RECIPE, 0)
+        for arm, repeat in self.runs():
+            make_folder(folder := self.folder(arm, repeat))
+            with suppress(Timeout), FileLock(folder / ".arm.lock").acquire(blocking=False):
+                self.train(arm, repeat)
+        with FileLock(self.out / ".receipts.lock"):
+            finished: dict[str, list[Path]] = {}
+            for arm, repeat in self.runs():
+                if (self.folder(arm, repeat) / "compare.json").exists():
+                    finished.setdefault(arm, []).append(self.folder(arm, repeat))
+            if not self.short:
+                self.add_needs(
+                    [self.out / "before", *(run / "after" for own in finished.values() for run in own)]
+                )
+            results = format_results(self.out, finished)
+            write_text(self.out / "results.txt", results + "\n")
         return results
 
+    def runs(self) -> Iterator[tuple[str, int]]:
+        """Seed by seed, so that a recipe that is cut short still compares every arm."""
+        arms = {RECIPE: {"seeds": 1}} if self.short else self.settings["arms"]
+        for repeat in range(max(arm["seeds"] for arm in arms.values())):
+            yield from ((name, repeat) for name, arm in arms.items() if repeat < arm["seeds"])
+
+    def folder(self, arm: str, repeat: int) -> Path:
+        return (
+            self.out
+            if (arm, repeat) == (RECIPE, 0)
+            else self.out / "arms" / arm / f"seed-{self.seed + repeat}"
+        )
+
     def make_items(self) -> None:
-        check_writable(self.out)
         identity = {"seed": self.seed, "items": self.settings["items"], "audited": self.audited}
         refuse_other_run(self.out / "receipts.json", identity, _FORMAT_VERSION)
         if not (self.out / "items" / "items.json").exists():
             log.info("Making items from the receipts in %s.", self.data)
-            parts = {split: Part(**part) for split, part in self.settings["items"].items()}
-            write_items(self.data, self.out / "items", self.seed, parts)
-        make_folder(self.out)
+            write_items(self.data, self.out / "items", self.seed, self.settings["items"])
         write_json(self.out / "receipts.json", {"format_version": _FORMAT_VERSION, **identity})
 
     def teach(self) -> None:
-        settings = self._shared | {"dialect": _HERE / "dialect.yaml"} | self.settings["teach"]
+        settings = (
+            self._shared | {"dialect": _HERE / "dialect.yaml", "seed": self.seed} | self.settings["teach"]
+        )
         teach(data=self._items("teach"), out=self.out / "taught", **settings)
 
-    def arm(self, folder: Path, reward: dict[str, Any]) -> tuple[Any, Any, Any]:
-        """The usual recipe's settings. It leaves `before/`, `trained/`, `after/` and `compare.json`."""
+    def train(self, arm: str, repeat: int) -> None:
+        """The usual recipe. It leaves `before/`, `survey/`, `trained/`, `after/` and `compare.json`."""
+        folder = self.folder(arm, repeat)
+        own = {name: value for name, value in self.settings["arms"][arm].items() if name != "seeds"}
         places = {
             "model_name_or_path": str(self.out / "taught"),
             "dataset_name": str(self._items("train")),
@@ -92,28 +123,39 @@ class Stages:
             "output_dir": str(folder / "trained"),
             "audit_dir": str(folder),
         }
-        return parse_settings([], self._shared | self.settings["train"] | places | reward)
+        seeds = {"seed": self.seed + repeat, "audit_seed": self.seed}
+        recipe, training, model = parse_settings(
+            [], self._shared | self.settings["train"] | own | places | seeds
+        )
+        # These would come out the same, so they are copied, and their time is counted for this run too.
+        self._borrow(self.out, folder, "before")
+        if recipe.survey:
+            self._borrow(self.out, folder, "survey")
+        if recipe.survey and not any(name.startswith("lesson_") for name in own):
+            self._borrow(self.folder(RECIPE, repeat), folder, "trained/lessons")
+        run_recipe(recipe, training, model)
 
-    def outcome_only(self) -> tuple[Any, Any, Any]:
-        """The arms have one starter, so they share its audit."""
-        folder = self.out / "outcome-only"
-        shutil.copytree(self.out / "before", folder / "before", dirs_exist_ok=True)
-        return self.arm(folder, _OUTCOME_ONLY)
+    def add_needs(self, audits: list[Path]) -> None:
+        """Adaptiveness needs a survey of the audited items. One survey, by the starter, serves every arm."""
+        items, batch = load_samples(self._items(self.audited)), self.settings["train"]["rollout_batch_size"]
+        with Model(self.out / "taught", batch_size=batch, **self._shared) as starter:
+            depth = self.settings["train"]["survey_depth"]
+            run_survey(starter, items, self.out / "needs", depth=depth, seed=self.seed)
+        needs = needs_for(items, self.out / "needs")
+        for folder in audits:
+            write_needs(folder, needs)
+            report(folder)
 
-    def gate(self) -> None:
-        """For the taught model: cross-fitted on its audit, then run live on other shops."""
-        folder, audit = self.out / "gate", self.out / "before"
-        if (folder / "evaluation.json").exists():
+    def _borrow(self, lender: Path, folder: Path, name: str) -> None:
+        if (folder / name).exists() or not (lender / "compare.json").exists() or not (lender / name).exists():
             return
-        try:
-            gate = train_gate(audit, folder, budget=smallest_budget(audit), seed=self.seed)
-        except InputError as error:  # having no gate is a result of the recipe, not a user error
-            log.warning("The taught model gets no gate: %s.", error)
-            return
-        items = [s for s in load_samples(self._items("dev")) if kind_of(s.question) in gate.rules]
-        dtype, features = self._shared["dtype"], self._shared["feature_dir"]
-        with Model(self.out / "taught", dtype=dtype, feature_dir=features, batch_size=32) as taught:
-            evaluate_gate(gate, taught, items, folder, seed=self.seed, counterfactuals=2)
+        stage, times = Path(name).name, read_json(lender / TIMES)
+        own = read_json(folder / TIMES) if (folder / TIMES).exists() else {}
+        write_json(
+            folder / TIMES, own | {key: times[key] for key in ("format_version", stage) if key in times}
+        )
+        shutil.copytree(lender / name, partial := folder / f"{name}.partial", dirs_exist_ok=True)
+        partial.rename(folder / name)
 
     def _items(self, split: str) -> Path:
         return self.out / "items" / f"{split}.jsonl"
@@ -123,4 +165,4 @@ class Stages:
         """The tower is never trained, so every stage reads its features from one folder."""
         taught = self.out / "taught" / "teaching.json"
         dtype = read_json(taught)["model"]["dtype"] if taught.exists() else fastest_dtype()
-        return {"seed": self.seed, "dtype": dtype, "feature_dir": str(self.out / "features")}
+        return {"dtype": dtype, "feature_dir": str(self.out / "features")}

@@ -135,7 +135,7 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
 
 def _need(row: Row) -> Need | None:
     """A column of that name with other values is the user's own."""
-    written = str(row.cells.get("need")).strip().casefold()
+    written = str(row.cells.get("need") or "").strip().casefold()
     return next((need for need in Need if need == written), None)
 
 

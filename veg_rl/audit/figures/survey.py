@@ -100,7 +100,6 @@ def summarise_survey(run: Run, thresholds: Thresholds) -> SurveySummary:
     def part(own: Sequence[Record]) -> SurveyPart:
         needs = {r.sample.id: found[r.sample.id].need for r in own}
         members = {need: [(r.cluster, needs[r.sample.id] is need) for r in own] for need in Need}
-        # An item that needs no crop gets no box, by luck or otherwise.
         teachable = (
             (r.cluster, 1 if need is Need.NONE else (need is Need.CROP) - (lucky[r.sample.id] or 0))
             for r, need in zip(own, needs.values(), strict=True)

@@ -90,20 +90,18 @@ class Searcher:
         return "gap" if question.options and self.model.get("scores") != "none" else "answer"
 
     def search(self, depth: int, thresholds: Thresholds) -> Task[Search]:
-        """From coarse to fine, until the model is right for a reason that the search has seen."""
+        """From coarse to fine, until the model is right with no crop, or because of one."""
         sample, syntax = self.sample, self.dialect.call
-        crops = first_crops(syntax, sample.question)
-        search = Search(
-            self.reading, self.wrong, tuple((yield from together(map(self.look, [None, *crops]))))
-        )
-        for _ in range(depth - 1) if crops and not knows(sample, search.looks[0], thresholds) else ():
+        search = Search(self.reading, self.wrong, ((yield from self.look(None)),))
+        crops = [] if knows(sample, search.looks[0], thresholds) else first_crops(syntax, sample.question)
+        while crops:
+            looks = yield from together(map(self.look, crops))
+            search = replace(search, looks=(*search.looks, *looks))
             lead, leader = search.leads()[0]
-            if lead > LEAST_MARGIN and is_right(sample, leader.answer):
+            if crops[0].depth == depth or (lead > LEAST_MARGIN and is_right(sample, leader.answer)):
                 break
-            outer = max(search.looks[-len(crops) :], key=lambda look: look.gold).crop
-            if not (crops := crops_inside(outer, syntax, sample.question) if outer else []):
-                break
-            search = replace(search, looks=(*search.looks, *(yield from together(map(self.look, crops)))))
+            outer, _ = max(zip(crops, looks, strict=True), key=lambda pair: pair[1].gold)
+            crops = crops_inside(outer, syntax, sample.question)
         return search
 
     def look(self, crop: Crop | None) -> Task[Look]:
@@ -212,17 +210,15 @@ def wrong_answers(samples: Sequence[Sample], seed: int) -> dict[str, str]:
 
 def cost_of(samples: Sequence[Sample], dialect: Dialect, depth: int) -> str:
     """What a survey of these items will take, before it starts."""
-    least = most = 0
-    images = set()
+    first = deepest = 0
     for question in (sample.question for sample in samples):
         crops = first_crops(dialect.call, question)
-        images |= {(question.photos[crop.image].digest, crop.box) for crop in crops}
-        least, most = least + len(crops), most + len(crops)
-        for _ in range(depth - 1):
+        first += len(crops)
+        for _ in range(depth):
+            deepest += len(crops)
             crops = crops_inside(crops[0], dialect.call, question) if crops else []
-            most += len(crops)
-    crops_read = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+    finer = f", and about {deepest:,} if every search goes to its finest" * (deepest > first)
     return (
-        f"Surveying {len(samples):,} items: {crops_read} readings of a crop, and one of each item with none. "
-        f"At least {len(images):,} different crops go through the vision encoder."
+        f"Surveying {len(samples):,} items. Each is read with no crop. Those that the model does not know "
+        f"are read with crops too: {first:,} crops if it knows none{finer}."
     )

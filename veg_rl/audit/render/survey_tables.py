@@ -81,7 +81,7 @@ def survey_tables(summary: SurveySummary) -> list[Table]:
             ],
             "The fixed crop is at one place for all items, and is scored on clusters that did not choose it. "
             "The best crop is chosen with the gold answer. Luck is what the same search gains for a wrong "
-            "answer, and has been taken off.",
+            "answer, and has been taken off. An item that needs no crop gets none in any column.",
         ),
     ]
     if summary.boxes_hit.value is not None:

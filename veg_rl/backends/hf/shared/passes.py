@@ -24,6 +24,7 @@ from veg_rl.backends.tokens.encoding import Encoded, Encoder
 from veg_rl.images import View
 
 _TOKENS_A_ROW = 512  # a pass takes up to this many new tokens, times the batch size
+_CPU_ELEMENTS = 2**19  # of a pass's hidden states; a larger pass falls out of the processor's cache
 _LOGITS_AT_ONCE = 64  # rows
 _STATES = "final"  # the store's key for final hidden states; a layer's keys and values are under its index
 
@@ -45,6 +46,9 @@ class SharedPasses:
         self._images = images
         self._layout = Layout(model, encoder)
         self._pass_tokens = batch_size * _TOKENS_A_ROW
+        if self._device.type == "cpu":
+            width = model.config.get_text_config().hidden_size
+            self._pass_tokens = min(self._pass_tokens, max(_CPU_ELEMENTS // width, _TOKENS_A_ROW))
         capacity = cache_bytes // _bytes_a_token(model)
         self._tree, self.store = PrefixTree(capacity), Store(capacity)
         self._names: LRUCache[View, int] = LRUCache(2**14)
