@@ -33,6 +33,7 @@ from veg_rl.gating import Gate
 
 ZOOM = {"name": "image_zoom_in_tool", "arguments": {"bbox_2d": [0, 0, 99, 99], "label": "", "img_idx": 0}}
 CALL = f"<tool_call>{json.dumps(ZOOM)}</tool_call>"
+TOOLS = [{"type": "function", "function": {"name": "image_zoom_in_tool"}}]
 CHAT = "/v1/chat/completions"
 ADDED_MS, GROWTH_MIB = 10, 5
 
@@ -138,7 +139,9 @@ class Bench:
         return len(self._messages)
 
     def post(self, url: str, number: int, habit: str, stream: bool) -> Any:
-        head = json.dumps({"model": "m", "user": f"{number} {habit}", "stream": stream}).encode()
+        head = json.dumps(
+            {"model": "m", "user": f"{number} {habit}", "stream": stream, "tools": TOOLS}
+        ).encode()
         return self.session.post(
             url + CHAT, data=io.BytesIO(head[:-1] + b', "messages": ' + self._messages + b"}")
         )

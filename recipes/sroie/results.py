@@ -46,7 +46,7 @@ def format_results(out: Path, arms: Mapping[str, Sequence[Path]]) -> str:
         _levels(f"Means over seeds, {where}", audits, arms),
         len(arms) > 1 and _differences(audits),
         _by_kind(audits[RECIPE], starter.manifest.dialect),
-        f"The starter, against the recipe's first seed.\n{format_comparison(read_json(out / 'compare.json'))}",
+        f"The recipe's first seed.\n{format_comparison(read_json(out / 'compare.json'))}",
     )
 
 

@@ -168,6 +168,13 @@ def test_credentials_are_sent_and_never_shown(monkeypatch, caplog):
         with pytest.raises(InputError, match=r"wants a key.*VEG_RL_API_KEY"):
             connect(server.url, "m", slot())
         monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+        for other in ("", "http://127.0.0.1:1/v1", server.url.replace("http", "https")):
+            monkeypatch.setenv("OPENAI_BASE_URL", other)
+            for opening in (lambda: connect(server.url, "m", slot()), lambda: RemoteJudge(server.url, "j")):
+                with pytest.raises(InputError, match=r"wants a key.*VEG_RL_(JUDGE_)?API_KEY"):
+                    opening()
+        assert not any("Authorization" in headers for headers in server.headers)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         with closing(connect(server.url, "m", slot())) as backend:
             server.key = "changed"
             shown += [backend.describe(), speak(backend)]

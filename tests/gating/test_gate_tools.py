@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from agents import TOOLS as ZOOM
 from agents import asking
 from PIL import Image
 from proxies import proxying
@@ -75,7 +76,9 @@ def test_the_proxy_judges_a_question_with_several_images(gate):
     assert json.dumps(message).count('"type": "image_url"') == 2
     with serving(ServedScout()) as upstream, proxying(gate, upstream.url) as url:
         reply = httpx.post(
-            f"{url}/v1/chat/completions", json={"model": "scout", "messages": [message]}, trust_env=False
+            f"{url}/v1/chat/completions",
+            json={"model": "scout", "messages": [message], "tools": ZOOM},
+            trust_env=False,
         )
     assert reply.headers["x-veg-gate-decision"] == "answer"
     assert reply.json()["choices"][0]["message"]["content"] == "<answer>B</answer>"

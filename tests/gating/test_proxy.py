@@ -60,7 +60,7 @@ def chain(gate, kind="vllm", model=None, proxy=(), **server):
 
 
 def chat(client, *messages, headers=None, **fields):
-    body = {"model": "scout", "messages": list(messages), **fields}
+    body = {"model": "scout", "messages": list(messages), "tools": TOOLS, **fields}
     return client.post("/v1/chat/completions", json=body, headers=headers)
 
 
@@ -405,3 +405,39 @@ def test_any_json_is_read_or_left_unjudged(messages):
     with suppress(Unjudged):
         found = history(KNOWN, *messages)
         assert len(found.calls(DIALECT, found.question((9, 9)))) >= len(found.starts) - 1
+
+
+def test_an_open_proxy_must_be_meant(gate, veg_rl):
+    flags = "--gate", gate, "--base-url", "http://127.0.0.1:1", "--host", "0.0.0.0", "--port", 0
+    code, _, said = veg_rl("gate", "serve", *flags)
+    assert code == 2 and "--open-to-all" in said
+
+
+@pytest.mark.parametrize(
+    ("fields", "proxy", "reason"),
+    [
+        ({"model": "other"}, {}, "other_model"),
+        ({}, {"model": "alias"}, "other_model"),
+        ({"tools": None}, {}, "no_tool"),
+        ({"tools": [{"type": "function", "function": {"name": "weather"}}]}, {}, "no_tool"),
+        ({"tool_choice": "none"}, {}, "no_tool"),
+    ],
+)
+def test_it_answers_only_what_it_was_fitted_for(gate, fields, proxy, reason):
+    with chain(gate, proxy=proxy) as (client, _):
+        headers = chat(client, KNOWN, **fields).headers
+        assert (headers["x-veg-gate-decision"], headers["x-veg-gate-reason"]) == ("unjudged", reason)
+
+
+def test_a_tool_that_the_prompt_describes_counts_as_offered(gate):
+    with chain(gate) as (client, _):
+        system = {"role": "system", "content": "Zoom by writing <tool_call>...</tool_call>."}
+        assert chat(client, system, KNOWN, tools=None).headers["x-veg-gate-decision"] == "answer"
+
+
+def test_a_client_that_stalls_is_timed_out(gate, monkeypatch):
+    monkeypatch.setattr("veg_rl.gating.proxy.relay.BODY_SECONDS", 0.2)
+    with chain(gate) as (client, _), socket.create_connection(("127.0.0.1", client.base_url.port), 10) as own:
+        own.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\n\r\n{")
+        assert own.makefile("rb").read().startswith(b"HTTP/1.1 408")
+        assert metric(client, 'failures_total{cause="stalled"}') == 1

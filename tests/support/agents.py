@@ -26,7 +26,7 @@ def converse(client, model, image, question, stream, **request):
     messages, headers = [asking(question, image)], []
     for _ in range(6):
         raw = client.chat.completions.with_raw_response.create(
-            model=model, messages=messages, stream=stream, **request
+            model=model, messages=messages, stream=stream, **{"tools": TOOLS} | request
         )
         headers.append(raw.headers)
         pieces = (

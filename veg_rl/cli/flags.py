@@ -190,6 +190,11 @@ GATE_SERVE: Flags = {
     "host": {"help": "default 127.0.0.1; $VEG_RL_GATE_KEY is a key that clients must send"},
     "port": {"type": int, "help": "default 8001; 0 takes a free one"},
     "dialect": {"metavar": "NAME_OR_YAML", "help": "how the agent calls and answers (default: the gate's)"},
+    "model": {
+        "metavar": "NAME",
+        "help": "what the upstream calls the gate's model (default: as the gate does)",
+    },
+    "open_to_all": {"action": "store_true", "help": "listen beyond this machine with no key"},
     "shadow": {"action": "store_true", "help": "log each decision, and pass every request on"},
     "max_body_mb": {"type": int, "help": "larger requests get 413 (default 128)"},
 }

@@ -3,11 +3,14 @@
 import base64
 import os
 import re
+from contextlib import suppress
 from urllib.parse import quote_plus
 
 import httpx
 
 from veg_rl.errors import InputError
+
+_OPENAI = httpx.URL("https://api.openai.com")
 
 
 class Address:
@@ -19,7 +22,9 @@ class Address:
         path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.root = f"{url.scheme}://{url.netloc.decode()}{path}"
 
-        key = read_key(key_variable) or (read_key("OPENAI_API_KEY") if or_openai_key else "")
+        key = read_key(key_variable) or (
+            read_key("OPENAI_API_KEY") if or_openai_key and _is_openais(url) else ""
+        )
         login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else ""
         authorization = f"Basic {login}" if login else f"Bearer {key}" if key else None
         self.headers = {"Authorization": authorization} if authorization else {}
@@ -34,6 +39,14 @@ class Address:
             pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
             text = re.sub(pattern, "***", text)
         return text
+
+
+def _is_openais(url: httpx.URL) -> bool:
+    """Whether OPENAI_API_KEY is meant for this server. The variable is often set for other programs."""
+    homes = [_OPENAI]
+    with suppress(InputError):
+        homes.append(_parse(os.environ.get("OPENAI_BASE_URL", "").strip()))
+    return any((url.scheme, url.host, url.port) == (home.scheme, home.host, home.port) for home in homes)
 
 
 def _parse(text: str) -> httpx.URL:

@@ -31,10 +31,14 @@ def make_proxy(
     base_url: str,
     *,
     dialect: str | Path | Dialect | None = None,
+    model: str | None = None,
     shadow: bool = False,
     max_body_mb: int = _MAX_BODY_MB,
 ) -> FastAPI:
-    """The ASGI app. With $VEG_RL_GATE_KEY set, clients must send that key."""
+    """The ASGI app. With $VEG_RL_GATE_KEY set, clients must send that key.
+
+    `model` is the name that requests give the gate's model, if it is not the gate's own.
+    """
     check_counts(max_body_mb=max_body_mb)
     gate = Gate.load(gate)
     spoken = load_dialect(dialect or gate.dialect)
@@ -45,7 +49,7 @@ def make_proxy(
         )
     gate.mismatches(gate.model, spoken)
     upstream, metrics = Upstream(upstream_address(base_url)), Metrics(shadow=shadow)
-    decider = Decider(gate, spoken, upstream)
+    decider = Decider(gate, spoken, upstream, model)
     relay = Relay(upstream, decider, metrics, read_key(KEY), max_body_mb * 2**20, shadow)
 
     @asynccontextmanager

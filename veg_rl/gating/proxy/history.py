@@ -31,6 +31,8 @@ _QUESTION_END = 8192  # options are searched for in this many characters at the 
 _MOST_CALLS = 64
 _MOST_IMAGES = 256
 _HEADERS = (2**10, 2**18, None)  # characters of base64 in which an image's size is looked for, in turn
+_BETWEEN_PHRASES = re.compile(r"\$\{?\w+\}?|\n")
+_SHORTEST_PHRASE = 5  # characters
 _GLUED = re.compile(r"(?<=\?)(?=\(?A[.)])")
 
 
@@ -68,6 +70,7 @@ class History:
     turns: tuple[tuple[str, ...], ...]  # each turn's calls, as text
     starts: tuple[int, ...]  # how many messages came before each turn, and before the one that is asked for
     video: bool  # its images are taken for frames once the model has chosen among them
+    offers_the_tool: bool
 
     @classmethod
     def of(cls, raw: bytes, dialect: Dialect, *, several_images: bool = False) -> Self:
@@ -95,7 +98,10 @@ class History:
         video = dialect.video is not None and any(
             dialect.video.tool in text for turn in turns for text in turn
         )
-        return cls(body, parts.options if parts else (), tuple(map(_size, images)), turns, starts, video)
+        prompts = [message.lines for message in messages if message.role in ("system", "developer", "user")]
+        offered = body.get("tool_choice") != "none" and (bool(turns) or _offers(dialect, body, prompts))
+        sizes = tuple(map(_size, images))
+        return cls(body, parts.options if parts else (), sizes, turns, starts, video, offered)
 
     def question(self, typical_size: Sequence[int]) -> Question:
         first, *more = (Photo("", "", size or Size(*typical_size)) for size in self.sizes)
@@ -108,6 +114,17 @@ class History:
                 located = locate(Attempt(dialect, question, calls, attempt, turn, 0), run_code=False)
                 calls.append(run(None, located))
         return calls
+
+
+def _offers(dialect: Dialect, body: dict[str, Any], prompts: Sequence[str]) -> bool:
+    """By the tool's name or its opening tag, or by words that only the dialect's prompt with the tool has."""
+    with_tool, without = (
+        f"{own.system or ''}\n{own.user}" for own in (dialect.prompts.tool, dialect.prompts.direct)
+    )
+    phrases = (phrase.strip() for phrase in _BETWEEN_PHRASES.split(with_tool))
+    own = [phrase for phrase in phrases if len(phrase) >= _SHORTEST_PHRASE and phrase not in without]
+    signs = [dialect.call.open, *filter(None, [dialect.call.own_name]), *sorted(own, key=len)[-1:]]
+    return any(sign in text for text in (str(body.get("tools") or ""), *prompts) for sign in signs)
 
 
 def _constrained(body: dict[str, Any]) -> bool:

@@ -38,8 +38,8 @@ class Decision:
 
 
 class Decider:
-    def __init__(self, gate: Gate, dialect: Dialect, upstream: Upstream) -> None:
-        self._gate, self._dialect, self._upstream = gate, dialect, upstream
+    def __init__(self, gate: Gate, dialect: Dialect, upstream: Upstream, model: str | None) -> None:
+        self._gate, self._dialect, self._upstream, self._model = gate, dialect, upstream, model
         self._spellings: Spellings = TTLCache(256, ttl=600)  # the upstream may be replaced
         self._recent: Recent = TTLCache(1024, ttl=120)
         self._models: set[str] = set()
@@ -58,6 +58,9 @@ class Decider:
 
     async def _decide(self, target: bytes, headers: Headers, history: History) -> Decision:
         dialect = self._dialect
+        self._check_model(history.body.get("model"))
+        if not history.offers_the_tool:  # it may ask for anything, and has no call to save
+            raise Unjudged("no_tool")
         if (rule := self._gate.rules.get("options" if history.options else "free_text")) is None:
             raise Unjudged("has_options" if history.options else "no_options")
         question = history.question(rule.typical_size)
@@ -75,7 +78,6 @@ class Decider:
             if isinstance(belief, BaseException):
                 raise belief
             beliefs.append(belief)
-        self._check_model(history.body.get("model"))
         situation = Situation.of(dialect, question.photo.size, calls, beliefs)
         if situation is None or (score := rule.score(situation)) == -math.inf:
             raise Unjudged("no_answer")
@@ -85,11 +87,14 @@ class Decider:
         return Decision("answer", "", score, situation.calls, text, history.body, reading)
 
     def _check_model(self, name: str | None) -> None:
-        if name and name not in self._models and len(self._models) < _MOST_MODELS:
+        """A request that names no model gets the upstream's only one."""
+        if not name or (name == self._model if self._model else self._gate.is_for({"name": name})):
+            return
+        if name not in self._models and len(self._models) < _MOST_MODELS:
             self._models.add(name)
-            if not self._gate.is_for({"name": name}):
-                message = "The gate was trained for %s, not for %.100r. Its budget may not hold."
-                log.warning(message, self._gate.model["name"], name)
+            message = "The gate is for %s, so requests for %.100r pass unchanged; see --model."
+            log.warning(message, self._model or self._gate.model["name"], name)
+        raise Unjudged("other_model")
 
     def _warn_of(self, cause: str) -> None:
         if cause not in self._failures:

@@ -20,6 +20,8 @@ from veg_rl.gating.proxy.upstream import Headers, Upstream, end_to_end
 log = logging.getLogger(__name__)
 
 _LAST_EVENT = b"data: [DONE]"
+BODY_SECONDS = 30  # that a client may stall for
+_SLOWEST = 2**14  # bytes a second
 
 
 @dataclass
@@ -89,12 +91,21 @@ class Relay:
             return self._error(404, "bad_path", "no such route")
         declared, size, chunks = request.headers.get("content-length", ""), 0, []
         if not (declared.isdecimal() and int(declared) > self.max_body):
-            async for chunk in request.stream():
-                if (size := size + len(chunk)) > self.max_body:
-                    break
-                chunks.append(chunk)
-            else:
-                return b"".join(chunks)
+            begun = anyio.current_time()
+            with anyio.move_on_after(BODY_SECONDS) as waiting:
+                async for chunk in request.stream():
+                    if (size := size + len(chunk)) > self.max_body:
+                        break
+                    chunks.append(chunk)
+                    # Each piece earns time, so a large body may take long, and a trickle may not.
+                    earned = begun + size / _SLOWEST
+                    waiting.deadline = min(earned, anyio.current_time()) + BODY_SECONDS
+                else:
+                    return b"".join(chunks)
+            if waiting.cancelled_caught:
+                reply = self._error(408, "stalled", "the request's body stopped coming")
+                reply.headers["connection"] = "close"
+                return reply
         return self._error(413, "too_large", f"the body is over {self.max_body} bytes (--max-body-mb)")
 
     async def _serve(self, request: Request, body: bytes, send: Send) -> bytes | None:

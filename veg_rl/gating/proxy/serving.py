@@ -21,7 +21,13 @@ _GRACE = 60  # seconds for the requests under way
 
 
 def serve_gate(
-    gate: str | Path | Gate, base_url: str, *, host: str = "127.0.0.1", port: int = 8001, **options: Any
+    gate: str | Path | Gate,
+    base_url: str,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8001,
+    open_to_all: bool = False,
+    **options: Any,
 ) -> None:
     """Other keywords are those of `make_proxy`. SIGTERM and Ctrl-C let the requests under way finish."""
     app, upstream = make_proxy(gate, base_url, **options), upstream_address(base_url)
@@ -32,7 +38,10 @@ def serve_gate(
         if not (ip_address(address).is_loopback or read_key(KEY)):
             if upstream.headers or upstream.query:
                 raise InputError(f"anyone who reaches {host} could use the upstream's key; set {KEY}")
-            log.warning("Anyone who reaches %s can use the proxy; %s would require a key.", host, KEY)
+            if not open_to_all:
+                raise InputError(
+                    f"anyone who reaches {host} could use the proxy; set {KEY}, or give --open-to-all"
+                )
         listener.listen(2048)
         shown = f"[{address}]" if ":" in address else address
         log.info("Listening on http://%s:%d/v1, in front of %s.", shown, port, upstream.root)
