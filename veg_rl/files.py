@@ -3,8 +3,9 @@
 import json
 import os
 import pkgutil
+import re
 import runpy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from pydantic import ValidationError
 from veg_rl.errors import InputError, brief
 from veg_rl.limits import NESTING, SETTINGS_BYTES, check_nesting, too_deep
 
+_PATH = re.compile(r"""(?<![^\s('"=])(?:/|[A-Za-z]:\\)[^\s'"/\\]+[/\\][^\s'"]+""")
+
 
 class _SafeLoader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token: Any) -> None:
@@ -22,6 +25,18 @@ class _SafeLoader(yaml.SafeLoader):
         if self.flow_level > NESTING:
             raise RecursionError
         super().fetch_flow_collection_start(token)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would keep the last of a key that is given twice."""
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if (name := key.value.replace("-", "_")) in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"`{key.value}` is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(name)
+        return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> str:
         """JSON writes an emoji as two escapes, which PyYAML leaves as two halves that no file can hold."""
@@ -77,6 +92,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return _mapping(content, path)
 
 
+def read_settings(path: Path, texts: Collection[str]) -> dict[str, Any]:
+    """YAML whose keys are flags. Those in `texts` are taken as a shell would give them.
+
+    YAML itself reads the model `2.10` as 2.1, and the strategy `no` as false.
+    """
+    settings = read_yaml(path)
+    for key, node in yaml.compose(read_text(path), _SafeLoader).value:
+        if not isinstance(node, yaml.ScalarNode) or key.value not in settings:
+            continue
+        if not node.value and node.style is None:
+            where = f"{path}, line {key.start_mark.line + 1}"
+            raise InputError(f"{where}: `{key.value}` is left empty; give a value, or leave the line out")
+        if key.value.replace("-", "_") in texts and (value := settings[key.value]) is not None:
+            written = value if isinstance(value, str) else node.value
+            settings[key.value] = os.path.expanduser(written)  # noqa: PTH111  Path would respell a URL
+    return settings
+
+
 def _mapping(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected names with values, found {type(content).__name__}")
@@ -95,6 +128,25 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def without_local_paths(content: Any) -> Any:
+    """JSON or text for a file that is passed on, with each absolute path cut to its last two names."""
+    if isinstance(content, Mapping):
+        return {key: without_local_paths(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return list(map(without_local_paths, content))
+    if not isinstance(content, str):
+        return content
+
+    def shortened(written: str) -> str:
+        path, home = Path(written), Path.home()
+        return "/".join((path.relative_to(home).parts if path.is_relative_to(home) else path.parts[1:])[-2:])
+
+    # A value that is one path may hold spaces. In a sentence, a path ends at one.
+    return (
+        shortened(content) if Path(content).is_absolute() else _PATH.sub(lambda m: shortened(m[0]), content)
+    )
 
 
 def check_writable(folder: Path) -> None:

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from cachetools import LRUCache, cached
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from veg_rl.errors import InputError, brief
 from veg_rl.limits import IMAGE_PIXELS
@@ -31,6 +31,8 @@ _SLACK = 1  # pixels by which rounding can move an edge off a grid's line
 # Pillow suspects a bomb from 89 megapixels, which aerial photos pass. It has only this global setting.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, IMAGE_PIXELS)
+# It refuses a PNG whose colour profile unpacks to over 1 MB, as printers' profiles do.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**25)
 
 # What sets each EXIF orientation upright. From 5 on, width and height change places.
 _UPRIGHT = {

@@ -56,6 +56,7 @@ class Sample:
     cluster: str | None = None  # items that share it, such as one shop's receipts, are not independent
     answer_boxes: tuple[Box, ...] = ()  # every place that shows the answer, if any one of them would do
     box_image: int = 0  # the index of the image that the boxes lie in
+    other_answers: tuple[str, ...] = ()  # of free text: also right, though readings score only `answer`
     need: Need | None = None  # None if it was not surveyed
     # The crops that a survey found to help, best first. They stand in for gold boxes when an aim is scored.
     good_crops: tuple[Box, ...] = ()
@@ -74,6 +75,10 @@ class Sample:
         return not self.question.options
 
     @property
+    def answers(self) -> tuple[str, ...]:
+        return self.answer, *self.other_answers
+
+    @property
     def gold(self) -> int:
         """The index of the right answer among those that a reading scores."""
         return 0 if self.free_text else self.question.letters.index(self.answer)
@@ -82,7 +87,7 @@ class Sample:
         """By rule, or because a judge has `accepted` that free-text answer."""
         if trajectory.answer is None or not self.free_text:
             return trajectory.answer == self.answer
-        return matches(trajectory.answer, self.answer) or trajectory.answer in accepted
+        return trajectory.answer in accepted or any(matches(trajectory.answer, gold) for gold in self.answers)
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,9 @@ def test_the_answer_is_a_letter_or_the_text(write, answer):
     assert load_samples(write(ROW | {"answer": answer}))[0].answer == "B"
 
 
-def test_numbers_stay_as_written_and_are_never_an_index(write):
+def test_numbers_stay_as_written(write):
     line = '{"id": 7, "image": "p.png", "question": "?", "options": [1.50, 0, 1], "answer": 1,'
-    line += ' "boxes": [1.5, 2, 9.2, 8]}'
+    line += ' "boxes": [1.5, 2, 9.2, 8], "answer_is": "text"}'
     (sample,) = load_samples(write(line))
     assert (sample.id, sample.question.options, sample.answer) == ("7", ("1.50", "0", "1"), "C")
     assert sample.boxes == (Box(1, 2, 10, 8),)
@@ -141,7 +141,9 @@ SHEET_ITEMS = [
     ],
 )
 def test_a_sheet_as_people_save_it_reads_like_a_clean_one(write, saved, encoding):
-    assert contents(load_samples(write(saved, encoding=encoding, name="items.CSV"))) == SHEET_ITEMS
+    named = encoding if encoding == "cp1252" else None  # the others say what they are
+    path = write(saved, encoding=encoding, name="items.CSV")
+    assert contents(load_samples(path, encoding=named)) == SHEET_ITEMS
 
 
 @pytest.mark.parametrize("name", ["items.json", "items.jsonl", "items.tsv", "items.parquet"])

@@ -105,12 +105,13 @@ def test_a_recording_is_never_its_own_gold_answer(write, tmp_path):  # noqa: F81
         run_audit(Planted(), None, tmp_path / "run", trajectories=path, dialect="plain")
 
 
-def test_an_answer_that_may_be_an_index_names_both_readings(load, caplog):
+def test_an_answer_that_may_be_an_index_names_both_readings(load):
     row = FREE | {"choices": ["2", "3", "1", "4"], "answer": 1}
-    load(row, FREE | {"choices": ["7", "9"], "answer": 9})
-    assert not caplog.text
-    assert load(row, row)[0].answer == "C"
-    assert "option C. As an index it would be B counting from 0 and A counting from 1" in caplog.text
+    assert load(row, FREE | {"choices": ["7", "9"], "answer": 9})[0].answer == "C"
+    with pytest.raises(
+        InputError, match=r"C\. As an index it would be B counting from 0 and A counting from 1"
+    ):
+        load(row, row)
 
 
 @given(st.lists(st.text("ab '\",[]", min_size=1), min_size=1, max_size=30))

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import scouts
@@ -16,12 +17,11 @@ from veg_rl.audit import AuditSettings, run_audit
 from veg_rl.audit.figures.comparison import _content
 from veg_rl.audit.store.folder import Run
 from veg_rl.data import fingerprint, load_samples, shuffle_options, split_by_image
-from veg_rl.data.items import with_joined_clusters
+from veg_rl.data.items import check_held_out, with_joined_clusters
 from veg_rl.gating import train_gate
 from veg_rl.gating.fit.training_images import digests, refuse_seen
 from veg_rl.images import View
 from veg_rl.protocol import Failure
-from veg_rl.rewards.episodes.monitor import warn_of_leaks
 from veg_rl.seeds import seed_for
 
 ASKED = {"question": "What moved?", "answer": "the van"}
@@ -176,12 +176,13 @@ def test_items_that_share_any_image_are_one_cluster_and_are_never_split(load):
         assert sorted(map(len, split_by_image(samples[:4], 0.5, seed))) == [1, 3]
 
 
-def test_a_later_image_counts_as_seen_in_training_and_by_a_gate(load, caplog):
+def test_a_later_image_counts_as_seen_in_training_and_by_a_gate(load):
     trained, shared, fresh = load(on(1, 2), on(3, 2), on(3, 4))
-    warn_of_leaks([trained], [shared, fresh])
-    assert f"1 audit items, such as {shared.id}" in caplog.text
+    with pytest.raises(InputError, match=f"1 of the 2 audit items, such as '{shared.id}'"):
+        check_held_out([trained], [shared, fresh])
+    gate = SimpleNamespace(images=digests(trained.question.photos), clusters=[])
     with pytest.raises(InputError, match="1 of the 2 items"):
-        refuse_seen(digests(trained.question.photos), [shared, fresh], "items")
+        refuse_seen(gate, [shared, fresh], "items")
 
 
 class FirstImage:

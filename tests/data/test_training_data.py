@@ -120,17 +120,17 @@ def test_an_unclear_choice_stays_as_written_and_is_counted(tmp_path, caplog, que
 
 
 @pytest.mark.parametrize(
-    ("gold", "answer", "several"),
+    ("gold", "answers"),
     [
-        (["\\boxed{['12%', \"12 percent\"]}"], "12%", True),
-        (["\\boxed{12%}", "\\boxed{12}"], "12%", True),
-        (["\\boxed{['12%']}"], "12%", False),
-        (["\\boxed{[0, 1]}"], "[0, 1]", False),
+        (["\\boxed{['12%', \"12 percent\"]}"], ("12%", "12 percent")),
+        (["\\boxed{12%}", "\\boxed{12}"], ("12%", "12")),
+        (["\\boxed{['12%']}"], ("12%",)),
+        (["\\boxed{[0, 1]}"], ("[0, 1]",)),
     ],
 )
-def test_the_first_of_several_accepted_answers_is_gold(tmp_path, caplog, gold, answer, several):
-    assert one(tmp_path, KETTLE, gold)[2] == answer
-    assert ("several accepted answers" in caplog.text) == several
+def test_several_accepted_answers_are_all_kept(tmp_path, gold, answers):
+    assert one(tmp_path, KETTLE, gold)[2] == answers[0]
+    assert load_samples(tmp_path / "rows.parquet")[0].answers == answers
 
 
 def test_every_row_that_is_left_out_is_counted_with_its_reason_and_first_place(tmp_path, caplog):

@@ -10,11 +10,20 @@ from veg_rl.nouns import Question
 _BOX = "\\boxed{"
 _TEX_TEXT = re.compile(r"\\(?:text\w*|math(?:rm|bf))\{([^{}]*)\}")
 _ANNOUNCED = re.compile(
-    r"""(?: \b(?:answer|(?:correct|right)\ (?:option|choice))\**
+    r"""(?: \b(?:answer|(?:correct|right|best|closest|nearest|matching|likely|appropriate|final|my)
+                 \ (?:option|choice|match))\**
             (?: \ is\b:? (?!\ (?:based|derived|inferred|supported|determined|obtained|consistent)\b) | : )
           | \u7b54\u6848(?:\u5e94\u8be5)?[\u662f\u4e3a:\uff1a]+ | \u6545\u9009  # the same, in Chinese
         )[\s*]*""",
     re.IGNORECASE | re.VERBOSE,
+)
+# Weaker ways to state a choice. They count only where nothing else does, and only before a letter.
+_CHOSEN = re.compile(
+    r"""(?: \b(?i:(?:I|we)(?:'ll|'d|\ will|\ would)?\ (?:choose|pick|select|go\ with)
+                 | corresponds\ to | (?<!not\ )matches):?[\s*]+
+          | (?<=[.,\n])[ ]?(?=\**(?i:option|choice)\ \(?[A-Z]\)?\**\ is\ (?:the\ )?(?:correct|right)\b)
+        )""",
+    re.VERBOSE,
 )
 _IN_JSON = re.compile(r'"answer"\s*:\s*"([^"]*)"', re.IGNORECASE)
 _MENTIONED = re.compile(r"(?:\b(?i:option|choice) \(?|\()([A-Z])\b")
@@ -66,6 +75,8 @@ def _read(span: str, question: Question, *, announced: bool) -> str | None:
     _, opened, tagged = span.rpartition("</answer>")[0].rpartition("<answer>")
     if opened:
         span, announced = tagged.partition("</answer>")[0], False
+    elif "</answer>" in span:  # the dialect's prefix opened it
+        span = span.partition("</answer>")[0]
     elif fields := _IN_JSON.findall(span):
         span, announced = fields[-1], False
     before, box, rest = span.rpartition(_BOX)
@@ -88,7 +99,9 @@ def _said(span: str, question: Question, *, announced: bool) -> str | None:
     *before, span = _ANNOUNCED.split(_TEX_TEXT.sub(r"\1", span).replace("\\ ", " "))
     announced = announced or bool(before)
     if question.options:
-        return picked(span, question, announced=announced)
+        *chose, chosen = _CHOSEN.split(span)
+        stated = picked(chosen, question, announced=True) if chose and not announced else None
+        return picked(span, question, announced=announced) or stated
     return (span.strip().partition("\n")[0] if announced else span).strip() or None
 
 

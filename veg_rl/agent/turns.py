@@ -1,5 +1,6 @@
 """Parses a turn. Real models keep writing after a call or an answer, repeat themselves, and get cut off."""
 
+import re
 from dataclasses import dataclass
 
 from veg_rl.agent.answers import closed_answer, parse_answer
@@ -27,6 +28,8 @@ def read_turn(dialect: Dialect, question: Question, text: str, *, finished: bool
         kept = tags.blanked(text).partition(tags.open)[0]  # reasoning that was cut off is only a draft
         said = text[: len(kept)]
     start = first_call_offset(dialect, said) if tool else None
+    if start is None and tool and (bare := _without_its_tags(dialect, question, said)):
+        return Act(text if not text[bare.stop :].strip() else text[: bare.stop], (said[bare] + syntax.close,))
     if start is None or closed_answer(dialect, said[:start], question):
         whole = parse_answer if finished else closed_answer
         return Act(text, answer=whole(dialect, said, question))
@@ -42,6 +45,16 @@ def read_turn(dialect: Dialect, question: Question, text: str, *, finished: bool
     _, closed, after = attempts[-1].partition(syntax.close)
     end = len(syntax.open.join(acts.split(syntax.open)[: index + 2])) - len(after)
     return Act(text[:end] if text[end:].strip() or (closed and not finished) else text, tuple(attempts))
+
+
+def _without_its_tags(dialect: Dialect, question: Question, said: str) -> slice | None:
+    """A call in XML that lacks the opening tag, as Qwen3.5 sometimes writes it. vLLM runs it too."""
+    function, acts = dialect.call.function, acts_of(dialect, said)
+    start = acts.find("<function=") if function and function.xml else -1
+    if start < 0 or closed_answer(dialect, said[:start], question):
+        return None
+    closing = re.compile(rf"</function>(?:\s*{re.escape(dialect.call.close)})?").search(acts, start)
+    return slice(start, closing.end() if closing else len(said))
 
 
 def _next_answer(dialect: Dialect, question: Question, acts: str, start: int) -> int | None:

@@ -3,13 +3,14 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from difflib import get_close_matches
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import NamedTuple
 
 from veg_rl.data.ambiguous_answers import FREE_TEXT_ADVICE, LETTER, LETTER_OR_INITIAL
-from veg_rl.data.rows import COLUMNS, KNOWN_COLUMNS, Row, blank, listed, shown, text
+from veg_rl.data.rows import COLUMNS, KNOWN_COLUMNS, Row, blank, keyword, listed, shown, text
 from veg_rl.data.shuffling import named_by
 from veg_rl.data.tally import Tally
 from veg_rl.data.wording import LABEL, take_apart, without_instruction, without_placeholder
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _LABELLED = re.compile(rf"{LABEL}(\S.*)", re.DOTALL)
 _OPTION_NAMES = (*COLUMNS["options"], "opts", "candidates", "alternatives", "distractors", "wrong_answers")
+_QUOTED_LIST = re.compile(r"""\s*\[\s*["'].*["']\s*,?\s*]\s*""", re.DOTALL)  # `[0, 1]` is one answer
 _OTHER_ANSWERS = ("answers", "possible_answers")  # lists of accepted answers, not of options
 
 
@@ -27,11 +29,12 @@ class Asked(NamedTuple):
     question: str
     options: tuple[str, ...]
     answer: str
+    other_answers: tuple[str, ...] = ()
 
 
 def read_question(row: Row, tally: Tally) -> Asked:
     prompt = text(without_placeholder(text(row.get("question"), "question")), "question")
-    answer, options, parts = _answer(row), _given_options(row), take_apart(prompt)
+    (answer, *others), options, parts = accepted(row.get("answer")), _given_options(row), take_apart(prompt)
     if parts and options:
         written, given = list(map(_folded, filter(None, parts.options))), list(map(_folded, options.values()))
         if written == given:
@@ -48,20 +51,26 @@ def read_question(row: Row, tally: Tally) -> Asked:
     hint = f"{row.text('hint')}\n" if row.get("hint") else ""
     if not options:
         _check_free_text(row, answer)
-        return Asked(hint + prompt, (), answer)
+        return Asked(hint + prompt, (), answer, tuple(others))
     if not 2 <= len(options) <= 26:
         raise InputError("`options` must be a list of 2 to 26 texts")
-    gold = list(options).index(letter := _letter(answer, options))
+    gold = list(options).index(letter := _by_index(row, answer, options) or _letter(answer, options))
+    if more := [other for other in others if _letter(other, options) != letter]:
+        raise InputError(
+            f"both {answer!r} and {more[0]!r} are given as right, and an item has one right option"
+        )
     if list(options.values()).count(options[letter]) > 1:
         tally.add("whose gold option's text stands twice, where only the gold letter counts as right", row)
     _check_gaps(row, options)
     return Asked(hint + without_instruction(prompt), tuple(options.values()), ascii_uppercase[gold])
 
 
-def _answer(row: Row) -> str:
-    value = row.get("answer")
-    written = text(value[0] if isinstance(value, list) and len(value) == 1 else value, "answer")
-    return text(untagged(written), "answer")
+def accepted(cell: object) -> list[str]:
+    """The answers in a cell. The one that most annotators gave comes first, and is the one that is read."""
+    value = listed(cell) if isinstance(cell, str) and _QUOTED_LIST.fullmatch(cell) else cell
+    entries = [entry for entry in value if not blank(entry)] or [None] if isinstance(value, list) else [value]
+    counts = Counter(text(untagged(text(entry, "answer")), "answer") for entry in entries)
+    return [answer for answer, _ in counts.most_common()]
 
 
 def untagged(answer: str) -> str:
@@ -93,10 +102,15 @@ def _given_options(row: Row) -> dict[str, str]:
 def _option_columns(row: Row) -> dict[str, str]:
     columns = list(takewhile(row.has, ascii_lowercase))
     absent, beyond = ascii_uppercase[len(columns) :][:1], ascii_uppercase[len(columns) + 1 :][:1]
-    if not blank(row.cells.get(beyond.lower())):
+    if not _empty(row.cells.get(beyond.lower())):
         raise InputError(f"there is an option {beyond} but no column {absent}")
-    options = {k.upper(): text(row.cells[k], k.upper()) for k in columns if not blank(row.cells[k])}
+    options = {k.upper(): text(row.cells[k], k.upper()) for k in columns if not _empty(row.cells[k])}
     return dict(zip(options, _without_labels(list(options.values())).values(), strict=True))
+
+
+def _empty(cell: object) -> bool:
+    """pandas writes an empty cell as `nan` once its column has been made text."""
+    return blank(cell) or cell == "nan"
 
 
 def _without_labels(options: list[str]) -> dict[str, str]:
@@ -118,6 +132,20 @@ def _check_gaps(row: Row, options: dict[str, str]) -> None:
         if any(named_by(option, ascii_uppercase) for option in options.values()):
             raise InputError(f"option {empty[0]} is empty, and another option refers to letters")
         log.warning("%s: option %s is empty, so the later ones move up a letter.", row.where, empty[0])
+
+
+def _by_index(row: Row, answer: str, options: dict[str, str]) -> str | None:
+    """The letter, if the row's `answer_is` says that its answer is an index."""
+    if blank(cell := row.cells.get("answer_is")) or (how := keyword(cell, "answer_is")) == "text":
+        return None
+    if how not in ("index0", "index1"):
+        raise InputError(f"`answer_is` is text, index0 or index1, not {shown(cell)}")
+    by_index = {str(index): letter for index, letter in enumerate(options, int(how[-1]))}
+    if keyword(answer, "answer") not in by_index:
+        raise InputError(
+            f"the answer {shown(answer)} is no index from {min(by_index)} into {len(options)} options"
+        )
+    return by_index[keyword(answer, "answer")]
 
 
 def _letter(answer: str, options: dict[str, str]) -> str:

@@ -13,6 +13,7 @@ from veg_rl.data.rows import (
     COLUMNS,
     CONVERSATION_COLUMNS,
     FRAME_COLUMNS,
+    KNOWN_COLUMNS,
     File,
     Number,
     Row,
@@ -59,13 +60,28 @@ def _json_rows(file: File) -> Iterator[Row]:
             raise InputError(f"{file}, line {line}: not a JSON object; expected one object an item")
         row = make_row(file, f"line {line}", item.items())
         lists = [v for v in item.values() if isinstance(v, list) and v and all(type(i) is dict for i in v)]
-        if len(lists) == 1 and not _is_item(row, lists[0][0]):  # {"data": [...]}
-            for number, inner in enumerate(lists[0], 1):
+        wrapped = lists[0] if len(lists) == 1 and not _is_item(row, lists[0][0]) else None  # {"data": [...]}
+        if inside := wrapped or _of_pandas(item):
+            for number, inner in enumerate(inside, 1):
                 check_nesting(inner, f"{file}, item {number}")
                 yield make_row(file, f"item {number}", inner.items())
         else:
             check_nesting(item, row.where)
             yield row
+
+
+def _of_pandas(frame: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of what `to_json` writes: by column, which is its default, by index, or split."""
+    names, rows = frame.get("columns"), frame.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and frame.keys() <= {"columns", "index", "data"}:
+        whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows] if whole else None
+    parts = list(frame.values())
+    if not (parts and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)):
+        return None
+    if KNOWN_COLUMNS.isdisjoint(map(column_name, frame)):
+        return parts
+    return [{name: column[index] for name, column in frame.items()} for index in parts[0]]
 
 
 def _is_item(row: Row, inner: dict[str, Any]) -> bool:
@@ -127,7 +143,14 @@ def _csv_rows(file: File) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold an image
     lines = _limited_lines(file)
     above, separator, header = _find_header(file, lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    marks: list[int] = []  # the separators in each line of the row
+
+    def counted() -> Iterator[str]:
+        for text in lines:
+            marks.append(text.count(separator))
+            yield text
+
+    reader = csv.reader(counted(), delimiter=separator, skipinitialspace=True, strict=True)
     line = above + 1
     try:
         for cells in reader:
@@ -140,9 +163,21 @@ def _csv_rows(file: File) -> Iterator[Row]:
                         f"{file}, line {line}: {len(cells)} cells under {len(header)} column names; "
                         f"put a cell that holds {separator!r} in double quotes"
                     )
+                if len(marks) > 1 and set(marks) == {len(header) - 1}:
+                    raise InputError(
+                        f"{file}, line {line}: a quote here either opens a cell of {len(marks)} lines, or is "
+                        'text, and each line is a row; if it is text, quote the cell and write it as ""'
+                    )
+                # Which cell is missing cannot be told, and those after it would be read under other names.
+                if any(header[len(cells) :]):
+                    raise InputError(
+                        f"{file}, line {line}: {len(cells)} cells under {len(header)} column names; "
+                        f"mark each empty cell with {separator!r}"
+                    )
                 cells += [""] * (len(header) - len(cells))
                 yield make_row(file, f"line {line}", zip(header, cells, strict=True))
             line = above + reader.line_num + 1
+            marks.clear()
     except csv.Error as error:
         raise InputError(
             f"{file}, line {line}: a stray or unclosed quote ({error}); "

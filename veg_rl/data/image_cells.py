@@ -1,6 +1,7 @@
 """Which of a row's cells are its images, and whether they are the frames of a video. No file is opened."""
 
 import re
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 from veg_rl.data.rows import FRAME_COLUMNS, Row, blank, listed, nested, shown, text
@@ -29,7 +30,11 @@ def image_cells(row: Row) -> ImageCells:
     videos = {name: _entries(row.cells.get(name)) for name in FRAME_COLUMNS}
     lists = [name for name, entries in videos.items() if isinstance(entries, list) and entries]
     if cells := _cells(row.get("image")):
-        return ImageCells(cells, is_video(row), [], lists + filled)
+        # `image` and then `image_2`, as people number a second image.
+        following = list(takewhile(filled.__contains__, (numbered.get(n) for n in count(2))))
+        more = [str(name) for name in following if len(cells) == 1 and numbered.get(1) not in filled]
+        cells += [_cell(row.cells[name]) for name in more]
+        return ImageCells(cells, is_video(row), more, lists + [name for name in filled if name not in more])
     if lists:
         return ImageCells(_frames(videos[lists[0]], lists[0]), True, lists[:1], [])
     if filled:

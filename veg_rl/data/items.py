@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from veg_rl.errors import InputError
 from veg_rl.nouns import Sample
@@ -42,6 +43,7 @@ def fingerprint(samples: Sequence[Sample]) -> str:
         + ((s.cluster, s.answer_boxes) if s.cluster or s.answer_boxes else ())
         + beyond_one_image(s)
         + ((s.need,) if s.need else ())
+        + s.other_answers
         for s in samples
     )
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]
@@ -65,6 +67,38 @@ def with_joined_clusters(samples: Sequence[Sample]) -> list[Sample]:
         if (first := firsts.setdefault(joined[unit], unit)) != unit:
             names.setdefault(joined[unit], f"image {first}")
     return [replace(sample, cluster=names.get(joined[sample.unit])) for sample in samples]
+
+
+def as_row(sample: Sample, path_of: Callable[[str], str] = str) -> dict[str, Any]:
+    """The row that `load_samples` reads as this item. `path_of` rewrites its images' paths."""
+    question = sample.question
+    paths = [path_of(photo.path) for photo in question.photos]
+    images = {"frames": paths} if question.video else {"image": paths if len(paths) > 1 else paths[0]}
+    # A bare letter could also be the text of another option.
+    letter = f"({sample.answer})" if sample.answer in question.options else sample.answer
+    answer = letter if question.options else sample.answers if sample.other_answers else sample.answer
+    asked = {"question": question.text, "options": question.options, "answer": answer, "boxes": sample.boxes}
+    optional = ("need", "answer_boxes", "category", "subcategory", "cluster")
+    own = {name: value for name in optional if (value := getattr(sample, name))}
+    return {"id": sample.id, **images, **asked, **own} | (
+        {"box_image": sample.box_image} if len(paths) > 1 else {}
+    )
+
+
+def check_held_out(items: Sequence[Sample], held_out: Sequence[Sample]) -> None:
+    """A model is never judged on the images or clusters that it was trained on."""
+    seen = {photo.digest for sample in items for photo in sample.question.photos}
+    clusters = {sample.cluster for sample in items} - {None}
+    shared = [s for s in held_out if any(photo.digest in seen for photo in s.question.photos)]
+    for what, found in (
+        ("show an image", shared),
+        ("are in a cluster", [s for s in held_out if s.cluster in clusters]),
+    ):
+        if found:
+            raise InputError(
+                f"{len(found)} of the {len(held_out)} audit items, such as {found[0].id!r}, {what} that "
+                "training has too; give other audit items, or none, so that some are split off"
+            )
 
 
 def split_by_image(samples: Sequence[Sample], share: float, seed: int) -> tuple[list[Sample], list[Sample]]:

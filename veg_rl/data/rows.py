@@ -22,7 +22,7 @@ COLUMNS = {
     "image": ("image", "images", "bytes", "image_path", "file_name", "img_path"),
     "question": ("question", "problem", "text"),
     "options": ("options", "choices", "answer_choices", "multi_choice_options"),
-    "answer": ("answer", "ground_truth", "solution", "label"),
+    "answer": ("answer", "answers", "ground_truth", "solution", "label"),
     "boxes": ("boxes", "box"),
     "answer_boxes": ("answer_boxes",),
     "box_image": ("box_image",),
@@ -31,6 +31,8 @@ COLUMNS = {
     "subcategory": ("subcategory", "cycle_category", "l2_category"),
     "hint": ("hint",),
 }
+# The fields that two columns may compete for, with the names that count only where no other does.
+_EASILY_CONFUSED = {"question": ("query", "prompt"), "options": (), "answer": (), "boxes": ()}
 KNOWN_COLUMNS = {name for names in COLUMNS.values() for name in names}
 FRAME_COLUMNS = ("frames", "video", "videos")  # read only in a row with no `image`
 CONVERSATION_COLUMNS = ("conversations", "conversation", "messages")
@@ -64,6 +66,14 @@ class Row:
         """None if the field is absent or empty. An empty `answer` does not fall back to `label`."""
         values = [self.cells[column] for column in COLUMNS[field] if column in self.cells]
         return next((value for value in values[: None if field == "image" else 1] if not blank(value)), None)
+
+    def check_columns(self) -> None:
+        """Our own name for a field settles it. Two other names with different values do not."""
+        for field, others in _EASILY_CONFUSED.items():
+            names = [name for name in (*COLUMNS[field], *others) if not blank(self.cells.get(name))]
+            if field not in self.cells and any(self.cells[name] != self.cells[names[0]] for name in names):
+                both = " and ".join(f"`{name}`" for name in names)
+                raise InputError(f"{both} could each be the {field}; call the right column `{field}`")
 
     def text(self, field: str) -> str | None:
         value = self.get(field)

@@ -26,7 +26,8 @@ from veg_rl.data.formats import read_rows
 from veg_rl.data.hub import HubTable, find_tables
 from veg_rl.data.image_cells import image_cells
 from veg_rl.data.items import beyond_one_image
-from veg_rl.data.layouts import box_file, in_our_terms, is_zoombench, table_rows
+from veg_rl.data.layouts import box_file, in_our_terms, is_zoombench, recognise, table_rows
+from veg_rl.data.lines import decoding_as
 from veg_rl.data.markers import with_named_images
 from veg_rl.data.photos import Photos
 from veg_rl.data.rows import File, Row, folder_of
@@ -42,13 +43,18 @@ log = logging.getLogger(__name__)
 
 
 def load_samples(
-    source: str | Path, image_root: str | Path | None = None, limit: int | None = None
+    source: str | Path,
+    image_root: str | Path | None = None,
+    limit: int | None = None,
+    *,
+    encoding: str | None = None,
 ) -> list[Sample]:
     """Read and check the first `limit` items, or all, with their options in the stored order.
 
     `source` is a benchmark's name, `NAME:PATH` for a local copy of one, a file, a folder, or a dataset on
     the hub as `OWNER/NAME[[:CONFIG]:SPLIT]`. Image paths start at `image_root`, or else at the file's folder.
     In a published training set, unusable rows are left out, and a warning counts them.
+    `encoding` is that of a text file which is not Unicode.
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit must be 1 or more, not {limit}")
@@ -64,6 +70,8 @@ def load_samples(
             photos = Photos(table, root)
             for row in table_rows(table):
                 try:
+                    if not (is_training(row) or recognise(row)):
+                        row.check_columns()
                     plain = in_our_terms(row if is_training(row) else spelled_out(row))
                     yield plain, _sample(plain, photos, tally, too_large)
                 except LeftOut as reason:
@@ -71,10 +79,11 @@ def load_samples(
                 except InputError as error:
                     raise InputError(f"{row.where}: {error}") from None
 
-    with tqdm(islice(items(), limit), "checking items", limit, unit="item", delay=3, leave=False) as progress:
+    progress = tqdm(islice(items(), limit), "checking items", limit, unit="item", delay=3, leave=False)
+    with decoding_as(encoding), progress:
         for row, sample in progress:
             if not is_training(row):
-                doubts.see(row, sample)
+                doubts.see(row, sample, len(samples))
             name = sample.id
             if row.get("id") is None or is_training(row):  # the same item may well be there twice
                 repeats[name] += 1
@@ -87,7 +96,8 @@ def load_samples(
             samples.append(replace(sample, id=name))
     if not samples:
         raise InputError("; ".join([f"{source} holds no items", *tally.lines]))
-    doubts.settle()
+    for index, letter in doubts.settle().items():
+        samples[index] = replace(samples[index], answer=letter)
     if tally.lines:
         log.warning("%s gave %s items: %s.", source, f"{len(samples):,}", "; ".join(tally.lines))
     return samples
@@ -112,11 +122,13 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
     for column in images.unread:
         tally.add(f"whose `{column}` is not shown, as it has an `image` too", row)
     first, *more = shown = photos.of(row, images.cells)
-    text, options, answer = asked or read_question(with_named_images(row, images, len(shown)), tally)
+    text, options, answer, others = asked or read_question(with_named_images(row, images, len(shown)), tally)
     question = Question(first, text, options, tuple(more), video=images.video and bool(more))
     categories = row.text("category"), row.text("subcategory")
     columns, cluster = other_columns(row, images.columns, too_large), row.text("cluster")
-    sample = Sample("", question, answer, (), *categories, columns, cluster, need=_need(row))
+    sample = Sample(
+        "", question, answer, (), *categories, columns, cluster, other_answers=others, need=_need(row)
+    )
     index = box_image(row, len(shown))
     if index is None and has_boxes(row):
         if not asked:

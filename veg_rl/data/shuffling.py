@@ -1,6 +1,7 @@
 """Shuffles an item's options without changing what any of them means."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
@@ -8,6 +9,7 @@ from string import ascii_uppercase
 from veg_rl.nouns import Question, Sample
 from veg_rl.seeds import seed_for
 
+_ENOUGH, _NEARLY_ALL = 10, 0.9
 # "Above" alone is an ordinary answer to a question about a picture.
 _POINTS = re.compile(
     r"\b(the|of) (above|below|foregoing|preceding|previous (options|answers|choices))\b"
@@ -39,6 +41,15 @@ def shuffle_options(sample: Sample, seed: int) -> Sample:
             order[place] = source
     question = replace(sample.question, options=tuple(options[source] for source in order))
     return replace(sample, question=question, answer=question.letters[order.index(sample.gold)])
+
+
+def usual_letter(samples: Sequence[Sample]) -> tuple[str, int, int] | None:
+    """The gold letter of nearly all the items with options, if there is one: with its count, and theirs."""
+    letters = Counter(sample.answer for sample in samples if not sample.free_text)
+    for letter, count in letters.most_common(1):
+        if letters.total() >= _ENOUGH and count >= _NEARLY_ALL * letters.total():
+            return letter, count, letters.total()
+    return None
 
 
 def named_by(option: str, letters: Sequence[str]) -> set[str]:

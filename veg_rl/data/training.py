@@ -61,18 +61,16 @@ def read_training(row: Row, tally: Tally) -> Asked:
         raise LeftOut("no question")
     if not (answers := _answers(gold)):
         raise LeftOut("no answer")
-    if len(answers) > 1:
-        tally.add("kept with only the first of several accepted answers", row)
     try:
         cells = row.cells | {"question": question, "answer": answers[0]}
         asked = read_question(replace(row, cells=cells), tally)
         if asked.options or row.get("options") is not None or not LETTER.fullmatch(asked.answer):
-            return asked
+            return asked if asked.options else asked._replace(other_answers=tuple(answers[1:]))
     except InputError:
         if row.get("options") or row.has("a", "b"):  # they are not in the question, so it cannot stand alone
             raise
     tally.add("kept as free text, as the answer singles out no option in the question", row)
-    return Asked(question, (), answers[0])
+    return Asked(question, (), answers[0], tuple(answers[1:]))
 
 
 def _user_message(row: Row) -> Any:

@@ -20,8 +20,8 @@ _SEPARATOR = re.compile(r"\s*(?:[,;|/\uff0c\uff1b](?:\s*\bor)?|\bor)\Z")
 _BEFORE_OPTIONS = re.compile(r"(?:[?:.\n_\uff1f\uff1a\u3002]|[(\uff08]\s*[)\uff09])\s*\Z")
 _INSTRUCTION = re.compile(
     r"""(?<!\S)(?:
-        (?:Please\ (?:answer|respond|reply)|Answer|Respond|Reply)\b
-        [^.?!\n]*\b(?:letter|option|choices)\b[^.?!\n]*
+        (?P<how>(?:Please\ (?:answer|respond|reply)|Answer|Respond|Reply)\b
+        [^.?!\n]*\b(?:letter|option|choices)\b[^.?!\n]*)
       | (?:Please\ (?:select|choose)|Select|Choose)\ the\ (?:best|correct)\ (?:answer|option)
         (?:\ (?:to|from)\ the\ (?:above|options|choices|given)\b[^.?!\n]*)?
       | (?:The\ best\ answer\ is|The\ choices\ are\ listed\ below|Answer|Options|Choices)(?=:)
@@ -31,6 +31,19 @@ _INSTRUCTION = re.compile(
 )
 _MOST_INSTRUCTIONS, _LONGEST_INSTRUCTION = 8, 256
 _ABOUT_ANSWERING = re.compile(r"\b(answer|letter|option|boxed)\b", re.IGNORECASE)
+_FORM_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """above an and answer answers any anything appropriate as based be below best between box boxed
+        brackets by capital choice choices choose chosen corresponding corresponds correct directly do
+        else end etc exactly example explain explanation final finally following for form format from give
+        given image in inside is it its just letter letters like listed most multiple must no not nothing
+        of on one only option options or other output parentheses pick please preceding provide provided
+        put question reason reasoning reply respond response return right select selected should single
+        state step such tags text that the then think this to uppercase use using with within without
+        words write you your""",
+    )
+)
 REPLY_MARKUP = re.compile(r"</?(?:think|answer|tool_call|grounding)>|\\boxed\{\s*\}")
 # From a word that opens such an instruction to the end of its line, which the question may share.
 _REPLY_FORMAT = re.compile(
@@ -63,10 +76,15 @@ def without_instruction(text: str) -> str:
     # Bounded, because the search is cubic and a proxy's client chooses the text.
     for _ in range(_MOST_INSTRUCTIONS):
         instruction = _INSTRUCTION.search(text, max(0, len(text.rstrip()) - _LONGEST_INSTRUCTION))
-        if instruction is None or instruction.start() == 0:
+        if instruction is None or instruction.start() == 0 or not _only_about_form(instruction["how"] or ""):
             break
         text = text[: instruction.start()].rstrip()
     return text
+
+
+def _only_about_form(text: str) -> bool:
+    """A sentence with any other word may say what is asked, as "the first letter of the shop's name" does."""
+    return _FORM_WORDS.issuperset(re.findall(r"[^\W\d_]{2,}", text.casefold()))
 
 
 def without_reply_format(text: str) -> str:
@@ -91,7 +109,7 @@ def take_apart(prompt: str) -> Parts | None:
         options = tuple(label.string[label.end() :] for label in again if label)
     if not certain and not _BEFORE_OPTIONS.search(before[-99:]):  # as in "Is it (A) or (B)?"
         return None
-    if "?" not in after and _ABOUT_ANSWERING.search(after):  # below the options, in whatever words
+    if "?" not in after and _ABOUT_ANSWERING.search(after) and _only_about_form(after):
         after = ""
     question = "\n".join(part for part in (without_instruction(before.strip()), after.strip()) if part)
     while options and options[-1] in ("", "nan"):  # a template's places that this row left unfilled
