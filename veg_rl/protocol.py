@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from veg_rl.images import Box, Grid, Photo, Size, View
 from veg_rl.markup import Markup
-from veg_rl.nouns import Turn
+from veg_rl.nouns import Sample, Trajectory, Turn
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -145,6 +145,21 @@ class Judge:
     question: str
     gold: str
     answer: str
+
+
+@dataclass(frozen=True)
+class Grade(Judge):
+    """A judgement by a user's function, which is shown the whole rollout. It overrules matching."""
+
+    sample: Sample
+    trajectory: Trajectory
+
+
+class Grading(Protocol):
+    @property
+    def name(self) -> str | None: ...
+
+    def __call__(self, requests: Sequence[Grade]) -> Sequence["Reply"]: ...
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,18 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from pytest import approx
 from scripted import HABITS, HUNCH, SURE, WRONG, Habit, Planted, make_samples, small_dialect
 
 from veg_rl import InputError
-from veg_rl.audit import AuditSettings, compare, format_comparison, report, run_audit
+from veg_rl.audit import AuditSettings, format_comparison, report, run_audit
+from veg_rl.audit import compare as by_default
 
+# Even if no answer changes, these 100 items rule out only a loss of 3 points.
+compare = partial(by_default, accuracy_margin=0.03)
 KINDS = ["keeps_going"] * 30 + ["knows"] * 15 + ["guesses"] * 40 + ["uses"] * 15
 STOPS = HABITS | {"keeps_going": replace(HABITS["keeps_going"], calls=1)}
 
@@ -90,7 +94,9 @@ def test_accuracy_must_hold_within_its_margin(audit, before):
     comparison = compare(before, after)
     assert comparison["checks"]["accuracy"]["change"] == approx(-0.15)
     assert comparison["verdict"] == "not_improved"
-    assert compare(before, after, accuracy_margin=0.15)["verdict"] == "improved"
+    verdicts = [compare(before, after, accuracy_margin=margin)["verdict"] for margin in (0.15, 0.25)]
+    assert verdicts == ["inconclusive", "improved"]
+    assert results(by_default(before, audit(Planted(STOPS))))["accuracy"] == "unclear"
 
 
 def test_a_weak_readout_makes_it_inconclusive(audit, before):

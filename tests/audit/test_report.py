@@ -30,6 +30,7 @@ from veg_rl.audit import compare, export, records_frame, report, run_audit
 from veg_rl.audit.figures.stats import Estimate
 from veg_rl.audit.render.pages.examples import example, rollout, written
 from veg_rl.audit.render.pages.pictures import pictures
+from veg_rl.audit.render.pages.writing import _views_in
 from veg_rl.audit.render.table_formats import as_csv, as_latex, as_markdown
 from veg_rl.audit.render.tables import POINTS, Table
 from veg_rl.audit.store.folder import Run
@@ -586,8 +587,9 @@ def test_when_room_runs_out_every_group_has_had_pictures(run):
     opened = Run.open(run)
     thresholds, dialect = opened.thresholds(), opened.manifest.dialect
     items = [example(record, [rollout(record, thresholds, dialect)], []) for record in opened.records]
-    room = sum(len(text) for text in pictures(items, 1e9, []).values()) * 0.6
-    made = pictures(items, room, [])
+    views = [(item["rollouts"][0]["group"], _views_in(item)) for item in items]
+    room = sum(len(text) for text in pictures(views, 1e9, []).values()) * 0.6
+    made = pictures(views, room, [])
     shown = [item["rollouts"][0]["group"] for item in items if item["images"][0] in made]
     assert sum(map(len, made.values())) <= room and len(shown) < 10 and len(set(shown)) == 4
 

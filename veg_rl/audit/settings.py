@@ -50,7 +50,7 @@ class AuditSettings(Thresholds):
     crops: Literal["model", "gold"] = "model"
     counterfactuals: int = Field(default=3, ge=2)  # the placebo needs two
     look_alike: bool = Field(default=False, exclude_if=lambda on: not on)  # one more, which is only reported
-    shuffle_options: bool | None = None  # by default, only for a benchmark that stores gold first
+    shuffle_options: bool | None = None  # by default, only if the gold option keeps one place
     seed: int = 0
 
     @field_validator("levels", "corruptions", mode="before")

@@ -85,6 +85,7 @@ class Gate(Stored):
     rules: dict[Kind, Rule] = Field(min_length=1)
     left_out: dict[Kind, str]  # why a kind that the audits held has no rule
     images: dict[str, str | None]  # each image of its audits: its file digest, and its pixel digest
+    clusters: list[str] = Field(default=[], exclude_if=lambda digests: not digests)  # of their names
     several_images: bool = Field(default=False, exclude_if=lambda several: not several)  # some items had them
 
     @classmethod

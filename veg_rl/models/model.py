@@ -137,7 +137,7 @@ class Model:
         otherwise: Dialect | None = None,
     ) -> Dialect:
         """The one given; else the one that the checkpoint remembers, its name's, its family's, or `plain`."""
-        source = given or self._default_dialect() or otherwise
+        source = given or self.known_dialect() or otherwise
         if source is None and self._own:
             raise InputError("give a dialect with a backend of your own")
         if source is None:
@@ -173,7 +173,7 @@ class Model:
 
         return Checkpoint.find(str(self.source))
 
-    def _default_dialect(self) -> str | Path | None:
+    def known_dialect(self) -> str | Path | None:
         if self._own:
             return None
         if self._loaded:

@@ -15,7 +15,7 @@ from veg_rl.backends.remote import RemoteJudge
 from veg_rl.errors import InputError
 from veg_rl.models.functions import Functions, GivenTools
 from veg_rl.models.look_alikes import find_look_alikes
-from veg_rl.protocol import Apply, Execute, FindLookAlike, Judge, Request
+from veg_rl.protocol import Apply, Execute, FindLookAlike, Grade, Grading, Judge, Request
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class ServiceSettings:
     judge_url: str | None = None
     judge_model: str | None = None
     tools: GivenTools | None = None
+    grading: Grading | None = None
 
     @cached_property
     def functions(self) -> Functions:
@@ -59,6 +60,11 @@ class OpenServices:
             self._open_sandbox(dialect, allowed=settings.allow_code)
         if settings.judge_url is not None or settings.judge_model is not None:
             self._open_judge(settings.judge_url, settings.judge_model)
+        if settings.grading is not None:
+            self.handlers[Grade], self.described["judge"] = (
+                settings.grading,
+                {"function": settings.grading.name},
+            )
 
     def _folder(self) -> Path:
         if self.images is None:

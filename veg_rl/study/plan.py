@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from veg_rl.rewards.recipe.flags import RecipeConfig
 
 FORMAT_VERSION = 1
+DEFAULT, BASELINE = "default", "outcome_only"  # the arms that the study's target compares
 STARTER = "starter"  # its row in the results
 _URL = re.compile(r"https?://\S+")
 _OF_THE_STUDY = ("seed", "output_dir", "audit_dir")
@@ -111,6 +113,12 @@ class Plan(BaseModel):
                 files.refuse_other_run(path, fixed, FORMAT_VERSION)
         files.make_folder(self.output_dir)
         files.write_json(path, {"format_version": FORMAT_VERSION, **content})
+
+
+def reference_of(arms: Iterable[str]) -> str:
+    """The arm that the others are held against: `default`, or else the first."""
+    names = [name for name in arms if name != STARTER]
+    return DEFAULT if DEFAULT in names or not names else names[0]
 
 
 def _words(value: JsonValue) -> list[str]:

@@ -11,10 +11,9 @@ from veg_rl.errors import InputError
 from veg_rl.files import differences, read_json, write_json, write_text
 from veg_rl.study.intervals import BySeed, Values
 from veg_rl.study.measures import BY_STARTER, MEASURES, Item, Measure, accuracy_on
-from veg_rl.study.plan import FORMAT_VERSION, STARTER, Plan
+from veg_rl.study.plan import BASELINE, DEFAULT, FORMAT_VERSION, STARTER, Plan, reference_of
 from veg_rl.study.tables import format_study
 
-DEFAULT, BASELINE = "default", "outcome_only"  # the arms that the study's target compares
 _CURVES = ("veg/accuracy", "veg/calls", "veg/call_rate", "veg/reasoning_tokens", "veg/all_wrong_groups")
 
 Figures = dict[str, Any]
@@ -166,7 +165,7 @@ def _figures(row: _Row, rows: Mapping[str, _Row], measures: Mapping[str, Measure
     return {
         "mean": {key: value for level in levels for key, value in level.items()},
         "minus_starter": (moved := against(STARTER)),
-        "minus_default": against(DEFAULT),
+        "minus_default": against(reference_of(name for name, own in rows.items() if own)),
         "gamed": [
             name
             for name, measure in measures.items()

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from veg_rl.audit.render.tables import POINTS, RATE, paragraphs
 from veg_rl.study.measures import BY_STARTER, MEASURES
+from veg_rl.study.plan import DEFAULT, reference_of
 
 _Figures = Mapping[str, Any]
 _Column = tuple[str, Callable[[_Figures], str]]  # its title, and an arm's cell
@@ -19,13 +20,14 @@ _NOTE = (
 
 def format_study(study: _Figures) -> str:
     arms = study["arms"]
+    reference = "the default" if (first := reference_of(arms)) == DEFAULT else first
 
     def columns(*names: str) -> list[_Column]:
         return [(study["titles"][name], partial(_cell, name)) for name in names]
 
     def in_detail(name: str) -> list[_Column]:
         by_seed, minus_default = partial(_by_seed, name), partial(_minus_default, name)
-        return [*columns(name), ("By seed", by_seed), ("Minus the default", minus_default)]
+        return [*columns(name), ("By seed", by_seed), (f"Minus {reference}", minus_default)]
 
     if not arms:
         return paragraphs(_remarks(study))

@@ -72,5 +72,9 @@ def wrong_priors(diagnoses: Sequence[Diagnosis]) -> WrongPriors:
     )
 
 
+def wrong_without_a_call(diagnoses: Sequence[Diagnosis]) -> Part:
+    return _part([(d.sample.unit, d.group is Group.NO_CALL and not d.correct) for d in diagnoses])
+
+
 def _part(members: Sequence[tuple[str, bool]]) -> Part:
     return Part(count=sum(member for _, member in members), share=share(members))

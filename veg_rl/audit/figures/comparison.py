@@ -6,10 +6,9 @@ from functools import partial
 from statistics import NormalDist, fmean
 from typing import TypeVar
 
-from veg_rl.audit.figures import failures
-from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.figures.schema import CategoryChange, Change, Check, Comparison
 from veg_rl.audit.figures.stats import Estimate, Mean, Z, change_of_mean, difference, mean
+from veg_rl.audit.figures.trust import flaws_of
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
@@ -26,17 +25,10 @@ _Pairs = Sequence[tuple[Diagnosis, Diagnosis]]
 
 def paired(before: Run, after: Run) -> list[tuple[Record, Record]]:
     """The records of the items that both runs have finished."""
-    old, new = in_common([before, after])
-    return list(zip(old, new, strict=True))
-
-
-def in_common(runs: Sequence[Run]) -> list[list[Record]]:
-    """Each run's records of the items that every run has finished, in one order."""
-    found = [{_content(record.sample): record for record in run.records} for run in runs]
-    if not (keys := [key for key in found[0] if all(key in own for own in found)]):
-        others = ", ".join(str(run.folder) for run in runs[:-1])
-        raise InputError(f"{others} and {runs[-1].folder} have no finished item in common")
-    return [[own[key] for key in keys] for own in found]
+    later = {_content(record.sample): record for record in after.records}
+    if not (pairs := [(old, later[key]) for old in before.records if (key := _content(old.sample)) in later]):
+        raise InputError(f"{before.folder} and {after.folder} have no finished item in common")
+    return pairs
 
 
 def compared(
@@ -72,18 +64,12 @@ def compared(
         "modes_or_unscored": _moved(_change(pairs, _in(*_MODES, Group.UNSCORED)), -1),
         "accuracy": accuracy_held(accuracy, accuracy_margin),
     }
-    unreadable = [
-        f"{side}: {problem}"
-        for (side, run), diagnoses in zip(runs.items(), zip(*pairs, strict=True), strict=True)
-        for problem in Readout.of(diagnoses, run.manifest.dialect.decoding.temperature).problems
-    ]
-    biased = [
-        f"{side}: the items that failed differ from the rest ({'; '.join(found)}), so no verdict is given."
-        for side, run in runs.items()
-        if (found := list(failures.differences(run)))
-    ]
+    flaws = [(side, run, flaw) for side, run in runs.items() for flaw in flaws_of(run)]
+    kinds = {flaw.kind for *_, flaw in flaws}
+    # A starter may well be at chance. If the trained model is too, its groups show nothing.
+    withheld = [f"{side}: {flaw.why}" for side, run, flaw in flaws if flaw.kind != "chance" or run is after]
     # With one cluster there is no interval, and so no evidence either way.
-    decidable = not (unreadable or biased) and accuracy.change.ci is not None
+    decidable = not withheld and accuracy.change.ci is not None
     results = {check.result for check in checks.values()} if decidable else {"unclear"}
     passed = results == {"pass"}
     seed = seed_for(before.manifest.settings.seed, "bootstrap")
@@ -101,8 +87,9 @@ def compared(
         thresholds=thresholds,
         accuracy_margin=accuracy_margin,
         checks=checks,
-        readout_ok=not unreadable,
-        failures_ok=not biased,
+        readout_ok=not kinds & {"readout", "pixels_ignored"},
+        failures_ok="failures" not in kinds,
+        withheld=withheld,
         confidence_scale=scales.get(False),
         confidence_scale_free_text=scales.get(True),
         smallest_detectable_change=_detectable(checks["calibrated"].change, checks["modes"].change),
@@ -120,7 +107,7 @@ def compared(
             name: _behaviour([pair for pair in pairs if pair[0].sample.category == name], seed)
             for name in categories
         },
-        warnings=[*biased, *warnings, *unreadable],
+        warnings=[*(f"{side}: {flaw.why}" for side, _, flaw in flaws), *warnings],
     )
 
 

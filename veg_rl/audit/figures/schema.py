@@ -209,6 +209,13 @@ class FailedItems(Figures):
     ranges: dict[str, tuple[float, float]]  # of each headline figure, by its dotted key
 
 
+class Flaw(Figures):
+    """A reason not to trust a run."""
+
+    kind: Literal["failures", "unfinished", "one_letter", "chance", "pixels_ignored", "readout"]
+    why: str
+
+
 class Summary(Figures):
     """A level that was not run is None. A field with a default may be absent from an older summary."""
 
@@ -233,6 +240,7 @@ class Summary(Figures):
     groups: dict[str, GroupFigures] | None
     mode1_causes: dict[str, Part] | None = None
     wrong_priors: WrongPriors | None = None
+    wrong_without_a_call: Part | None = None  # as a share of all rollouts
     guards: Guards | None
     sweep: list[dict[str, float]] | None  # `tau_sat`, `epsilon`, and each group's share
     budget: list[Budget] | None = None
@@ -245,6 +253,7 @@ class Summary(Figures):
     benchmark: BenchmarkScores | None
     usage: dict[str, int | None] | None
     failures: FailedItems | None = None
+    flaws: list[Flaw] = []
     warnings: list[str]
 
     @property
@@ -282,6 +291,7 @@ class Comparison(Figures):
     checks: dict[str, Check]
     readout_ok: bool
     failures_ok: bool = True
+    withheld: list[str] = []  # the flaws of either run that allow no verdict
     confidence_scale: float | None
     confidence_scale_free_text: float | None
     smallest_detectable_change: float | None
@@ -302,7 +312,7 @@ class ComparedRun(Figures):
     name: str
     folder: str
     training_step: int | None  # if all the runs are of one training
-    summary: Summary  # on the items that every run finished; its warnings are those of the whole run
+    summary: Summary  # on the items that the first run finished too; its warnings are those of the whole run
     comparison: Comparison | None  # with the first run, which has none
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.figures.behaviour import behaviour
 from veg_rl.audit.figures.budget import accuracy_by_budget
-from veg_rl.audit.figures.causes import mode1_causes, wrong_priors
+from veg_rl.audit.figures.causes import mode1_causes, wrong_priors, wrong_without_a_call
 from veg_rl.audit.figures.failures import failed_items
 from veg_rl.audit.figures.looking import adaptiveness, against_fixed, aim, usual_place
 from veg_rl.audit.figures.readout import Readout
@@ -23,6 +23,7 @@ from veg_rl.audit.figures.schema import (
 )
 from veg_rl.audit.figures.stats import MISSING, Estimate, Mean, difference, mean, share
 from veg_rl.audit.figures.steps import by_reading, group_figures, placebo, step_level, sweep
+from veg_rl.audit.figures.trust import flaws_of
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.corruptions import MAX_OVERLAP
 from veg_rl.audit.levels.veg import Diagnosis
@@ -72,6 +73,7 @@ def summarise(run: Run, thresholds: Thresholds) -> Summary:
         groups={group.value: group_figures(pairs, group, dialect) for group in Group} if pairs else None,
         mode1_causes=mode1_causes(diagnoses) if pairs else None,
         wrong_priors=wrong_priors(diagnoses) if pairs else None,
+        wrong_without_a_call=wrong_without_a_call(diagnoses) if pairs else None,
         guards=Guards(placebo=placebo(pairs), readout=readout) if pairs else None,
         sweep=sweep(diagnoses) if pairs else None,
         budget=accuracy_by_budget(diagnoses) if pairs else None,
@@ -83,6 +85,7 @@ def summarise(run: Run, thresholds: Thresholds) -> Summary:
         categories=_categories(records, diagnoses, dialect, bootstrap),
         benchmark=_benchmark(records, benchmark) if benchmark else None,
         usage=run.usage,
+        flaws=flaws_of(run),
         warnings=[],
     )
     return summary.model_copy(update={"failures": failed_items(run, summary)})

@@ -1,16 +1,16 @@
 """From a survey's readings to each item's need, and to what training could gain."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 
 from veg_rl.audit.figures.looking import hits
 from veg_rl.audit.figures.schema import Figures, Part
 from veg_rl.audit.figures.stats import Estimate, difference, share
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.levels.search import LEAST_MARGIN, Look, ReadingKind, Search, is_right, knows
+from veg_rl.audit.levels.bank import Crop
+from veg_rl.audit.levels.search import LEAST_MARGIN, Look, ReadingKind, Search, gives, is_right, knows
 from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.audit.store.needs import Finding
@@ -20,6 +20,8 @@ from veg_rl.nouns import Need, Sample
 from veg_rl.seeds import seed_for
 
 LUCK = 0.025  # the margin is the lead that the search for a wrong answer passes this often
+_GOOD, _NEARLY_BEST = 0.5, 0.25  # how far behind the best crop another may read, as a share of its lead
+_PLACE_STEPS = 48  # a side; halves, thirds and their halves all fall on these
 _FOLDS = 5  # whatever is chosen on the items is scored on clusters that had no part in the choice
 _PLACES = list(product([0.1, 0.3, 0.5, 0.7, 0.9], repeat=2))  # where a fixed crop's centre can be
 
@@ -72,21 +74,50 @@ def margins(records: Sequence[Record]) -> dict[ReadingKind, float]:
 
 
 def findings(records: Sequence[Record], thresholds: Thresholds) -> dict[str, Finding]:
+    """Overlapping crops often show the same evidence, and noise would then choose among them.
+
+    So of those that are nearly as good as the best, the first is at the place where most items with the same
+    question have one. Lessons learn such boxes sooner.
+    """
     needed = margins(records)
-    return {r.sample.id: _finding(r, needed[_search(r).reading], thresholds) for r in records}
+    known = {r.sample.id for r in records if knows(r.sample, _search(r).looks[0], thresholds, r.accepted)}
+    helping = {r.sample.id: _helping(_search(r), needed) for r in records if r.sample.id not in known}
+
+    def nearly_best(sample: Sample) -> dict[tuple[object, ...], Crop]:
+        near = (crop for crop, behind in helping.get(sample.id, ()) if behind <= _NEARLY_BEST)
+        return {(sample.question.text, _place(crop, sample)): crop for crop in near}
+
+    votes = Counter(place for record in records for place in nearly_best(record.sample))
+
+    def finding(sample: Sample) -> Finding:
+        if not (near := nearly_best(sample)):
+            return Finding(Need.NONE if sample.id in known else Need.UNKNOWN)
+        first = near[max(near, key=votes.__getitem__)]
+        others = (crop.box for crop, _ in helping[sample.id] if crop != first and crop.image == first.image)
+        return Finding(Need.CROP, (first.box, *others), first.image)
+
+    return {record.sample.id: finding(record.sample) for record in records}
 
 
-def _finding(record: Record, margin: float, thresholds: Thresholds) -> Finding:
-    search = _search(record)
-    if knows(record.sample, search.looks[0], thresholds, record.accepted):
-        return Finding(Need.NONE)
+def _helping(search: Search, needed: Mapping[ReadingKind, float]) -> list[tuple[Crop, float]]:
+    """The crops that help, best first, each with how far it reads behind the best."""
     leads = search.leads()
     # A letter's gap can rise a long way and leave a wrong option ahead.
-    if not leads or leads[0][0] <= margin or (search.reading == "gap" and leads[0][1].gold <= 0):
-        return Finding(Need.UNKNOWN)
+    if (
+        not leads
+        or leads[0][0] <= needed[search.reading]
+        or (search.reading == "gap" and leads[0][1].gold <= 0)
+    ):
+        return []
     lead, best = leads[0]
-    good = [look.crop for _, look in leads if look.crop and look.gold >= best.gold - lead / 2]
-    return Finding(Need.CROP, tuple(crop.box for crop in good if crop.image == good[0].image), good[0].image)
+    behind = ((look.crop, (best.gold - look.gold) / lead) for _, look in leads)
+    return [(crop, share) for crop, share in behind if crop and share <= _GOOD]
+
+
+def _place(crop: Crop, sample: Sample) -> tuple[int, ...]:
+    """The same for the same window of the bank on images of other sizes."""
+    size = sample.question.photos[crop.image].size
+    return crop.image, *(round(_PLACE_STEPS * value / size[at % 2]) for at, value in enumerate(crop.box))
 
 
 def summarise_survey(run: Run, thresholds: Thresholds) -> SurveySummary:
@@ -175,8 +206,10 @@ def _net_share(rows: Sequence[tuple[str, float | None]]) -> Estimate:
 def _luck(record: Record) -> int | None:
     if (search := _search(record)).wrong is None:
         return None
-    as_if = replace(record.sample, answer=search.wrong)
-    return is_right(as_if, search.best("wrong").answer) - is_right(as_if, search.looks[0].answer)
+    lucky, before = (
+        gives(record.sample, search.wrong, own.answer) for own in (search.best("wrong"), search.looks[0])
+    )
+    return lucky - before
 
 
 _Score = Callable[[Record], float | None]

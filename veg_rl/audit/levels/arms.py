@@ -15,7 +15,7 @@ from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.settings import AuditSettings, Corruption, Thresholds
 from veg_rl.errors import BackendError
 from veg_rl.nouns import Ending, Sample, Trajectory
-from veg_rl.protocol import Failure, Judge, Verdict
+from veg_rl.protocol import Failure, Grade, Judge, Verdict
 from veg_rl.seeds import seed_for
 
 
@@ -24,6 +24,8 @@ class Arm:
     trajectory: Trajectory
     forced: Trajectory | None = None  # if it hit the call limit: the same rollout, made to answer there
     evidence: Evidence | None = None  # if it was probed
+    # By a user's function, if training has one: of the trajectory, and then of the forced one.
+    grades: tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Record:
 
     def correct(self, arm: str, *, forced: bool = False) -> int:
         result = self.arms[arm]
+        if result.grades:
+            return int(result.grades[-1 if forced else 0])
         final = result.forced if forced and result.forced else result.trajectory
         return int(self.sample.solved_by(final, self.accepted))
 
@@ -65,7 +69,10 @@ class Record:
         tool = self.arms["tool"]
         assert tool.evidence is not None, "the step level was not run"
         evidence = tool.evidence if logit_scale == 1 else tool.evidence.scaled(logit_scale)
-        return Diagnosis(self.sample, tool.trajectory, evidence, thresholds, self.accepted, self.own_calls)
+        grade = tool.grades[0] if tool.grades else None
+        return Diagnosis(
+            self.sample, tool.trajectory, evidence, thresholds, self.accepted, self.own_calls, grade
+        )
 
 
 def gather_evidence(
@@ -162,6 +169,20 @@ def _or_error(arm: Task[Arm]) -> Task[Arm | str]:
         return str(error)
 
 
+def graded(record: Record) -> Task[Record]:
+    """Ask the user's function about each rollout."""
+    sample, arms = record.sample, {}
+    for name, arm in record.arms.items():
+        rollouts = filter(None, (arm.trajectory, arm.forced))
+        replies = yield [
+            Grade(sample.question.text, sample.answer, r.answer or "", sample, r) for r in rollouts
+        ]
+        if failure := next((reply for reply in replies if isinstance(reply, Failure)), None):
+            return replace(record, error=f"the judge failed: {failure.error}")
+        arms[name] = replace(arm, grades=tuple(reply == Verdict(True) for reply in replies))
+    return replace(record, arms=arms, error=None) if arms else record
+
+
 def judged(record: Record) -> Task[Record]:
     """Ask the judge, once each, about the free-text answers that no rule accepts."""
     sample = record.sample
@@ -173,7 +194,7 @@ def judged(record: Record) -> Task[Record]:
     given |= {look.answer for look in record.search.looks} if record.search else set()
     doubtful = {answer for answer in given if answer and not sample.solved_by(Trajectory(answer=answer))}
     answers = sorted(doubtful - record.verdicts.keys())
-    replies = yield [Judge(sample.question.text, sample.answer, answer) for answer in answers]
+    replies = yield [Judge(sample.question.text, " or ".join(sample.answers), answer) for answer in answers]
     verdicts = {a: r.correct for a, r in zip(answers, replies, strict=True) if isinstance(r, Verdict)}
     errors = (f"the judge failed: {reply.error}" for reply in replies if isinstance(reply, Failure))
     return replace(record, error=next(errors, None), verdicts=record.verdicts | verdicts)

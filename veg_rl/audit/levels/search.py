@@ -23,7 +23,6 @@ from veg_rl.audit.levels.probe import Probe, read
 from veg_rl.audit.settings import Thresholds
 from veg_rl.data.shuffling import refers_to_others
 from veg_rl.errors import ItemFailed
-from veg_rl.matching import matches
 from veg_rl.nouns import Question, Reading, Sample, Trajectory
 from veg_rl.protocol import is_exact
 from veg_rl.seeds import seed_for
@@ -146,7 +145,7 @@ class Searcher:
     def _by_answer(self, crop: Crop | None, at: Trajectory) -> Task[Look]:
         """With no scores there is no telling how sure the model is, so a right answer counts as sure."""
         answer = yield from self._said(at)
-        wrong = None if self.wrong is None else is_right(replace(self.sample, answer=self.wrong), answer)
+        wrong = None if self.wrong is None else gives(self.sample, self.wrong, answer)
         values = float(is_right(self.sample, answer)), None if wrong is None else float(wrong)
         return Look(crop, *values, answer, 1.0 if crop is None else None)
 
@@ -178,6 +177,11 @@ def is_right(sample: Sample, answer: str | None, accepted: Sequence[str] = ()) -
     return sample.solved_by(Trajectory(answer=answer), accepted)
 
 
+def gives(sample: Sample, wrong: str, answer: str | None) -> bool:
+    """Whether `answer` is that wrong one."""
+    return is_right(replace(sample, answer=wrong, other_answers=()), answer)
+
+
 def knows(sample: Sample, prior: Look, thresholds: Thresholds, accepted: Sequence[str] = ()) -> bool:
     """Whether the model is sure and right with no crop."""
     sure = thresholds.of(free_text=sample.free_text).saturated(prior.sureness or 0.0)
@@ -198,7 +202,7 @@ def wrong_answers(samples: Sequence[Sample], seed: int) -> dict[str, str]:
         rng, question = random.Random(seed_for(seed, sample.id, "wrong answer")), sample.question
         if sample.free_text:
             drawn = (rng.choice(by_question[key]) for key in (question.text, None) for _ in range(_DRAWS))
-            wrong = next((text for text in drawn if not matches(text, sample.answer)), None)
+            wrong = next((text for text in drawn if not is_right(sample, text)), None)
         else:
             options = zip(question.letters, question.options, strict=True)
             others = [letter for letter, text in options if text != question.options[sample.gold]]

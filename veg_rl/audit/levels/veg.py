@@ -57,6 +57,7 @@ class Diagnosis:
     thresholds: Thresholds
     accepted: Collection[str] = ()  # the free-text answers that a judge accepted
     own_calls: bool = True  # False with gold crops, where the number of calls is not the model's choice
+    grade: bool | None = None  # by a user's function, which overrules matching
 
     @property
     def cutoffs(self) -> Cutoffs:
@@ -94,7 +95,7 @@ class Diagnosis:
 
     @property
     def correct(self) -> bool:
-        return self.sample.solved_by(self.trajectory, self.accepted)
+        return self.sample.solved_by(self.trajectory, self.accepted) if self.grade is None else self.grade
 
     @property
     def v_max(self) -> float | None:

@@ -49,7 +49,8 @@ def format_comparison(comparison: Mapping[str, Any]) -> str:
     if "runs" in comparison:
         return format_many(ManyRuns.model_validate(comparison))
     typed = Comparison.model_validate(comparison)
-    verdict = paragraphs([*attribution(typed), conclusion(typed), f"Verdict: {typed.verdict}"])
+    withheld = ["The warnings above allow no verdict."] * bool(typed.withheld)
+    verdict = paragraphs([*attribution(typed), conclusion(typed), *withheld, f"Verdict: {typed.verdict}"])
     return blocks(*comparison_tables(typed), paragraphs(typed.warnings, "Warning: "), verdict)
 
 
@@ -84,5 +85,7 @@ def verdict_in_words(comparison: Comparison) -> str:
         return f"{sentence} Failed items may bias both figures."
     if not comparison.readout_ok:
         return f"{sentence} The readings do not predict the model's answers, so the groups cannot be trusted."
+    if comparison.withheld:
+        return f"{sentence} No verdict is given. {comparison.withheld[0]}"
     unmet = [CHECK_NAMES[name] for name, check in checks.items() if check.result != "pass"]
     return f'{sentence} The check "{unmet[0]}" did not pass.' if unmet else sentence

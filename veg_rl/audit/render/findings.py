@@ -43,6 +43,10 @@ _ADVICE = {
         "aim at the evidence, and get no result that can be scored",
         "Check in the viewer what the tool returns there.",
     ),
+    "no_call": (
+        "make no call, and are wrong",
+        "The model may call too little. `veg-rl survey` shows what a crop would add.",
+    ),
     "mode2": (
         "find the evidence, and then call again or never answer",
         "A gate, or training with the VEG reward, can make the model stop in time.",
@@ -79,16 +83,20 @@ def _headline(summary: Summary) -> str:
     if not summary.mean_calls.value:
         return _NEVER_CALLED
     parts = [_of_the_tool(summary, summary.policy)] if summary.policy else []
-    if summary.guards and not summary.guards.readout.ok:
-        parts.append(
-            "the step level cannot be trusted, because its readings do not predict the model's answers"
-        )
+    if summary.guards and not _trusts_readings(summary):
+        why = "ignore the pixels" if summary.guards.readout.ok else "do not predict the model's answers"
+        parts.append(f"the step level cannot be trusted, because its readings {why}")
     elif summary.guards and summary.groups:
         parts.append(_of_the_groups(summary, summary.groups, summary.guards))
     elif summary.trajectory:
         parts.append(_of_the_pixels(summary, *next(iter(summary.trajectory.items()))))
     sentence = ", and ".join(parts) or f"accuracy with the tool is {summary.arms['tool'].acc.value:.1%}"
     return f"{_capital(sentence)}."
+
+
+def _trusts_readings(summary: Summary) -> bool:
+    blind = any(flaw.kind == "pixels_ignored" for flaw in summary.flaws)
+    return bool(summary.guards and summary.guards.readout.ok and not blind)
 
 
 def _of_the_groups(summary: Summary, groups: Mapping[str, GroupFigures], guards: Guards) -> str:
@@ -168,9 +176,11 @@ def looking(summary: Summary) -> list[str]:
 
 def next_step(summary: Summary) -> str | None:
     """The commonest way in which calls go wrong. None if there is none, or if the readings cannot tell."""
-    if not (summary.mode1_causes and summary.groups and summary.guards and summary.guards.readout.ok):
+    if not (summary.mode1_causes and summary.groups and _trusts_readings(summary)):
         return None
     parts = {**summary.mode1_causes, "mode2": summary.groups["mode2"]}
+    if summary.wrong_without_a_call:
+        parts["no_call"] = summary.wrong_without_a_call
     if summary.crops == "gold":  # the calls are ours, so only the use of their crops is the model's doing
         parts = {name: part for name, part in parts.items() if name in ("unused", "no_result")}
     name = max(parts, key=lambda name: parts[name].count)

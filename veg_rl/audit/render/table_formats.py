@@ -19,7 +19,7 @@ def as_csv(table: Table) -> str:
         width = max([1, *map(len, cells)])
         for row, parts in zip(rows, [[name, f"{name}, low", f"{name}, high"], *cells], strict=True):
             row += [*parts, "", "", ""][:width]
-    return csv_text(rows)
+    return csv_text([*rows, *([f"Warning: {warning}"] for warning in table.warnings)])
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
@@ -41,8 +41,9 @@ def as_markdown(table: Table) -> str:
     def line(cells: Sequence[Cell]) -> str:
         return f"| {' | '.join(map(text, cells))} |\n"
 
+    below = "".join(f"\nWarning: {text(warning)}\n" for warning in table.warnings)
     rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|\n"
-    return line(table.header) + rule + "".join(map(line, table.rows))
+    return line(table.header) + rule + "".join(map(line, table.rows)) + below
 
 
 def as_latex(table: Table) -> str:
@@ -59,7 +60,8 @@ def as_latex(table: Table) -> str:
 
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
     body = f"\\toprule\n{line(table.header)}\\midrule\n{''.join(map(line, table.rows))}\\bottomrule\n"
-    return f"\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n"
+    below = "".join(f"\\par{{\\footnotesize Warning: {text(warning)}}}\n" for warning in table.warnings)
+    return f"\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n{below}"
 
 
 def _one_line(cell: object) -> str:

@@ -91,6 +91,7 @@ class Table:
     note: str = ""
     labels: int = 1  # how many columns name the row, and so are set to the left
     stem: str = ""  # of its files, if the title would make a poor one
+    warnings: Sequence[str] = ()  # they stand under it wherever it is exported
 
     @property
     def name(self) -> str:

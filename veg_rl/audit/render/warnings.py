@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from statistics import fmean
 
 from veg_rl.agent.calls import find_calls
 from veg_rl.audit.figures.schema import Summary
@@ -21,10 +20,9 @@ def with_warnings(run: Run, summary: Summary) -> Summary:
         *_about_free_text(run),
         *_about_rollouts(run, summary),
         *_about_tools(run, summary),
-        *_about_accuracy(run, summary),
+        *_about_the_dialect(run),
         *_about_readings(summary),
-        *_about_pixels(run),
-        *(summary.guards.readout.problems if summary.guards else ()),
+        *(flaw.why for flaw in summary.flaws if flaw.kind != "failures"),  # the first warning tells of those
     ]
     return summary.model_copy(update={"warnings": warnings})
 
@@ -55,17 +53,13 @@ def bias_warning(summary: Summary) -> list[str]:
 
 
 def _about_items(run: Run, images: int, clusters: int) -> Iterator[str]:
-    n, planned = len(run.records), run.manifest.planned
-    if shard := run.manifest.shard:
-        yield f"This is only shard {shard.index}/{shard.count}; `veg-rl merge` puts the shards together."
+    planned = run.manifest.planned
     if run.failures:
         first = run.failures[0]
         yield (
             f"{_of(len(run.failures), planned, 'item', 'failed and is', 'failed and are')} left out; the "
             f"same command tries failed items again. The first is {first.sample.id}: {first.error}"
         )
-    if (unfinished := planned - n - len(run.failures)) > 0:
-        yield f"The run is unfinished: {_of(unfinished, planned, 'item', 'has', 'have')} no record yet."
     if run.manifest.items.crops_assumed:
         yield (
             "No result in the recordings shows an image, so each call is taken to have returned its crop, "
@@ -74,13 +68,6 @@ def _about_items(run: Run, images: int, clusters: int) -> Iterator[str]:
     if clusters < _FEW_CLUSTERS:
         what = "images" if clusters == images else "clusters"
         yield f"Intervals over fewer than {_FEW_CLUSTERS} {what} are rough; this run has {clusters}."
-    letters = Counter(record.sample.answer for record in run.records if not record.sample.free_text)
-    for letter, count in letters.most_common(1):
-        if letters.total() >= 10 and count >= 0.9 * letters.total():
-            yield (
-                f"The gold answer is {letter} in {count} of {letters.total()} items, so a liking for that "
-                "letter passes for accuracy and saturation. Shuffle the options with --shuffle-options."
-            )
 
 
 def _about_free_text(run: Run) -> Iterator[str]:
@@ -99,36 +86,11 @@ def _about_free_text(run: Run) -> Iterator[str]:
         )
 
 
-def _about_accuracy(run: Run, summary: Summary) -> Iterator[str]:
-    counts = [len(record.sample.question.options) for record in run.records]
-    chance = fmean(1 / count if count else 0 for count in counts)
-    lowest = [arm.acc.ci[0] if arm.acc.ci else arm.acc.measured for arm in summary.arms.values()]
-    if len(counts) >= _FEW_ITEMS and max(lowest) <= chance:
+def _about_the_dialect(run: Run) -> Iterator[str]:
+    if run.manifest.dialect_guessed:
         yield (
-            f"In no arm is accuracy clearly better than chance ({chance:.0%}), so the figures say little "
-            "about how this model uses its tool. Check the dialect and the gold answers, or try easier items."
-        )
-
-
-def _about_pixels(run: Run) -> Iterator[str]:
-    """Warn of identical scores: even a model that ignores its crops scores other pixels a bit differently.
-
-    A function may return the same for two regions, so only results with other pixels count.
-    """
-    same = [
-        swap.reading == evidence.readings[index + 1]
-        for record in run.records
-        if (evidence := record.arms["tool"].evidence)
-        for index, swaps in enumerate(evidence.counterfactuals)
-        if (call := record.arms["tool"].trajectory.calls[index]).shown
-        for swap in swaps
-        if swap.reading and (swap.returned or swap.views) != call.shown
-    ]
-    if len(same) >= _FEW_ITEMS and all(same):
-        yield (
-            f"All {len(same)} random crops got the very same scores as the real ones, so the scores seem to "
-            "ignore the pixels. Every VEG is then 0, and Mode 1 says nothing about the model. "
-            "`veg-rl check` tests the set-up."
+            f"This model's dialect is not known, so `{run.manifest.dialect.name}` is a guess. If the model "
+            "was trained to call a tool in another way, the figures do not describe it; give --dialect."
         )
 
 

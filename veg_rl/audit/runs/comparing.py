@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from veg_rl.audit.figures.comparison import compared, in_common, paired
+from veg_rl.audit.figures.comparison import compared, paired
 from veg_rl.audit.figures.schema import ComparedRun, ManyRuns, Summary
 from veg_rl.audit.figures.summary import summarise
+from veg_rl.audit.figures.trust import flaws_of
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render.warnings import with_warnings
 from veg_rl.audit.settings import Thresholds
@@ -55,7 +56,7 @@ def compare(
     runs = Run.open(before), Run.open(after)
     warnings = _check_comparable(*runs, "The runs", force=force)
     records = paired(*runs)
-    warnings += _unfinished(runs, len(records))
+    warnings += _unfinished(runs, len(records), "both runs")
     comparison = compared({"Before": runs[0], "After": runs[1]}, records, accuracy_margin, warnings)
     if page is not None:
         from veg_rl.audit.render.pages.writing import write_comparison  # matplotlib is slow to import
@@ -73,7 +74,7 @@ def side_by_side(
     accuracy_margin: float = ACCURACY_MARGIN,
     force: bool = False,
 ) -> ManyRuns:
-    """Every figure is on the items that all the runs finished, so each change is a difference of two."""
+    """Each run is paired with the first alone, so a further run changes no other's figures or verdict."""
     if len(folders) < 2:
         raise InputError("a comparison needs at least two runs")
     _check_margin(accuracy_margin)
@@ -83,12 +84,11 @@ def side_by_side(
     (first_name, first), *later = runs.items()
     unlike = {n: _check_comparable(first, run, f"{first_name} and {n}", force=force) for n, run in later}
     steps = steps or training_steps(list(runs.values()))
-    records = in_common(list(runs.values()))
-    unfinished = _unfinished(list(runs.values()), len(records[0]))
 
     found = []
     for index, (name, run) in enumerate(runs.items()):
-        pairs = list(zip(records[0], records[index], strict=True))
+        pairs = paired(first, run)
+        unpaired = _unfinished([first, run], len(pairs), f"{first_name} and {name}")
         sides: Mapping[str, Run] = {first_name: first, name: run}
         found.append(
             ComparedRun(
@@ -96,7 +96,7 @@ def side_by_side(
                 folder=str(folders[index]),
                 training_step=steps[index] if steps else None,
                 summary=_summary(run, pairs, first.manifest.settings.thresholds),
-                comparison=compared(sides, pairs, accuracy_margin, unlike[name] + unfinished)
+                comparison=compared(sides, pairs, accuracy_margin, unlike[name] + unpaired)
                 if index
                 else None,
             )
@@ -104,7 +104,7 @@ def side_by_side(
     warnings = dict.fromkeys(
         warning for run in found if run.comparison for warning in run.comparison.warnings
     )
-    return ManyRuns(format_version=FORMAT_VERSION, n=len(records[0]), runs=found, warnings=list(warnings))
+    return ManyRuns(format_version=FORMAT_VERSION, n=len(first.records), runs=found, warnings=list(warnings))
 
 
 def _summary(run: Run, pairs: Sequence[tuple[Record, Record]], thresholds: Thresholds) -> Summary:
@@ -117,7 +117,7 @@ def _summary(run: Run, pairs: Sequence[tuple[Record, Record]], thresholds: Thres
     if records == run.records:
         return whole
     return summarise(replace(run, records=records), thresholds).model_copy(
-        update={"warnings": whole.warnings}
+        update={"warnings": whole.warnings, "flaws": whole.flaws}
     )
 
 
@@ -154,11 +154,9 @@ def _check_margin(margin: float) -> None:
         raise InputError(f"the accuracy margin is a fraction from 0 to 1, not {margin}")
 
 
-def _unfinished(runs: Sequence[Run], common: int) -> list[str]:
-    planned, who = max(run.manifest.items.count for run in runs), "both" if len(runs) == 2 else "all"
-    return [f"Only the {common} of {planned} items that {who} runs finished are compared."] * (
-        common < planned
-    )
+def _unfinished(runs: Sequence[Run], common: int, both: str) -> list[str]:
+    planned = max(run.manifest.items.count for run in runs)
+    return [f"Only the {common} of {planned} items that {both} finished are compared."] * (common < planned)
 
 
 def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> list[str]:
@@ -166,7 +164,12 @@ def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> lis
         manifest = run.manifest
         if not manifest.probed:
             raise InputError(f"{run.folder} has no step level, which the verdict needs")
+        if not force and (blind := [flaw for flaw in flaws_of(run) if flaw.kind == "pixels_ignored"]):
+            raise InputError(f"{run.folder} cannot be compared. {blind[0].why}")
+        # In 16 bits, two engines or devices round differently enough to move a rollout between groups.
+        coarse = ("backend", "device") if manifest.model.get("dtype") not in (None, "float32") else ()
         return {
+            **{name: manifest.model.get(name) for name in coarse},
             "items": manifest.items.digest,
             "judge": manifest.judge,
             "functions": manifest.tools,

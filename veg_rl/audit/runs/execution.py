@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from veg_rl.agent.tasks import Services, Task, drive, drive_freely
 from veg_rl.agent.tools.zoom import overview
-from veg_rl.audit.levels.arms import Record, audit_item, judged
+from veg_rl.audit.levels.arms import Record, audit_item, graded, judged
 from veg_rl.audit.levels.replay import replay_item
 from veg_rl.audit.levels.search import Searcher, cost_of, wrong_answers
 from veg_rl.audit.preflight.model_change import SwapCheck
@@ -119,7 +119,9 @@ def _task(
         record = yield from replay_item(dialect, work.recordings[sample.id], settings, exact=exact)
     else:
         record = yield from audit_item(dialect, sample, settings, exact=exact, can_force=manifest.can_force)
-    return (yield from judged(record)) if manifest.judge else record
+    if not manifest.judge:
+        return record
+    return (yield from (graded if "function" in manifest.judge else judged)(record))
 
 
 def _usage(backend: Backend) -> Mapping[str, int | None]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -71,10 +72,7 @@ def export(
     elif isinstance(source, Mapping):
         files = _of_a_comparison(_typed(source, Path("the comparison")))
     else:
-        many = side_by_side(source, **given)
-        for warning in many.warnings:  # they are in no table, and were not printed before
-            log.warning("%s", warning)
-        files = _of_a_comparison(many)
+        files = _of_a_comparison(side_by_side(source, **given))
     make_folder(out)
     for name, content in files.items():
         if isinstance(content, str):
@@ -104,7 +102,7 @@ def _of_a_run(run: Run, thresholds: Thresholds) -> _Files:
     from veg_rl.audit.render.pages.charts import run_charts
 
     summary = summarise(run, thresholds)
-    files = _written(all_tables(summary))
+    files = _written(all_tables(summary), [flaw.why for flaw in summary.flaws])
     files |= {f"{chart.name}.svg": chart.svg() for chart in run_charts(run, summary)}
     for per in ("item", "call"):
         columns, rows = _records(run, thresholds, per)
@@ -120,11 +118,14 @@ def _of_a_comparison(comparison: Comparison | ManyRuns) -> _Files:
     else:
         first, *others = comparison.against_first.values()
         tables = ([] if others else comparison_tables(first)) + many_tables(comparison)
-    return _written(tables) | comparison_plots(comparison)
+    return _written(tables, comparison.warnings) | comparison_plots(comparison)
 
 
-def _written(tables: Sequence[Table]) -> _Files:
-    """Of two tables with one name, the later is kept."""
+def _written(tables: Sequence[Table], warnings: Sequence[str]) -> _Files:
+    """Of two tables with one name, the later is kept. The warnings are printed, and go under every table."""
+    for warning in warnings:
+        log.warning("%s", warning)
+    tables = [replace(table, warnings=warnings) for table in tables]
     return {table.name + suffix: write(table) for table in tables for suffix, (_, write) in FORMATS.items()}
 
 

@@ -26,6 +26,7 @@ class AuditPlan:
     image_root: str | Path | None = None
     limit: int | None = None
     trajectories: str | Path | None = None
+    encoding: str | None = None
     skip_check: bool = False
     shard: str | None = None
     survey: str | Path | None = None  # a finished survey of the items, whose needs join the audit
@@ -55,4 +56,6 @@ class AuditPlan:
         return self.services.functions.offered_in(self.dialect.for_model(self.model))
 
     def load(self) -> Workload:
-        return Workload.load(self.data, self.settings, self.image_root, self.limit, self.trajectories)
+        return Workload.load(
+            self.data, self.settings, self.image_root, self.limit, self.trajectories, self.encoding
+        )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from veg_rl.audit.store.repairs import accept_repairs
 from veg_rl.audit.store.shards import Shard
 from veg_rl.audit.store.workload import Workload
 from veg_rl.backends.remote.backend import RemoteBackend
+from veg_rl.backends.remote.served import ExampleRefused
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, validating
 from veg_rl.models.functions import GivenTools
@@ -30,6 +31,8 @@ from veg_rl.nouns import Sample
 from veg_rl.protocol import Backend, is_exact
 
 log = logging.getLogger(__name__)
+
+_TRIALS = 3
 
 
 def run_audit(
@@ -118,6 +121,7 @@ def audit(plan: AuditPlan, out: Path) -> None:
         items=whole.items,
         settings=whole.settings,
         dialect=dialect,
+        dialect_guessed=plan.dialect.dialect is None and model.known_dialect() is None,
         survey=plan.searching,
     )
     needs = needs_for(whole.samples, plan.survey) if plan.survey is not None else None
@@ -130,7 +134,7 @@ def audit(plan: AuditPlan, out: Path) -> None:
         manifest = manifest.model_copy(update={"model": {"name": model.name}, **services.described})
         accept_repairs(out, manifest, whole.samples)
         check_folder(out, manifest)
-        backend = model.backend(dialect, example(dialect, whole.samples[0].question, called=False))
+        backend = open_backend(model, dialect, whole.samples)
         manifest.model = dict(backend.describe())
         manifest.step_skipped = None if plan.searching else _why_no_step(manifest, whole.samples)
         must_force = whole.settings.crops == "gold" or dialect.observation.role == "assistant"
@@ -141,6 +145,15 @@ def audit(plan: AuditPlan, out: Path) -> None:
         work_through(plan, work, whole.samples, manifest, out, backend, services.handlers)
     if needs is not None:
         write_needs(out, needs)
+
+
+def open_backend(model: Model, dialect: Dialect, samples: Sequence[Sample]) -> Backend:
+    """A server is tried on an item. If it refuses that one, as a content filter may, it gets the next."""
+    *earlier, last = samples[:_TRIALS]
+    for sample in earlier:
+        with suppress(ExampleRefused):
+            return model.backend(dialect, example(dialect, sample.question, called=False))
+    return model.backend(dialect, example(dialect, last.question, called=False))
 
 
 def check_setup(backend: Backend, dialect: Dialect, work: Workload) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from veg_rl.audit.render.survey_tables import with_warnings
 from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.needs import Finding
-from veg_rl.data.items import content_of
+from veg_rl.data.items import as_row, content_of
 from veg_rl.errors import InputError
 from veg_rl.files import write_json, write_text
 from veg_rl.nouns import Sample
@@ -23,7 +24,8 @@ def write_results(run: Run, thresholds: Thresholds, page_mb: int, image_root: Pa
 
     summary, found = with_warnings(summarise_survey(run, thresholds)), findings(run.records, thresholds)
     write_json(run.folder / "summary.json", figures := summary.as_json())
-    rows = (_row(as_found(r.sample, found[r.sample.id]), run.folder) for r in run.records)
+    relative = partial(os.path.relpath, start=run.folder.resolve())
+    rows = (as_row(as_found(r.sample, found[r.sample.id]), relative) for r in run.records)
     write_text(
         run.folder / "items.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     )
@@ -56,15 +58,3 @@ def needs_for(samples: Sequence[Sample], folder: str | Path) -> dict[str, Findin
             f"the survey in {folder} is of other items: none has the same image, question and answer"
         )
     return needs
-
-
-def _row(sample: Sample, folder: Path) -> dict[str, Any]:
-    question = sample.question
-    paths = [os.path.relpath(photo.path, folder.resolve()) for photo in question.photos]
-    images = {"frames": paths} if question.video else {"image": paths if len(paths) > 1 else paths[0]}
-    own = {"id": sample.id, **images, "question": question.text, "options": question.options}
-    own |= {"answer": sample.answer, "need": sample.need, "boxes": sample.boxes}
-    if sample.boxes and len(paths) > 1:
-        own["box_image"] = sample.box_image
-    labels = {"category": sample.category, "subcategory": sample.subcategory, "cluster": sample.cluster}
-    return own | {name: label for name, label in labels.items() if label is not None}

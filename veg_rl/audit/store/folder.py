@@ -64,6 +64,7 @@ class Manifest(BaseModel):
         default=None, exclude_if=lambda digests: not digests
     )  # a user's functions
     step_skipped: str | None = None  # why the step level was asked for, and could not run
+    dialect_guessed: bool = False  # none was given, and the model's is not known
     shard: Shard | None = None  # `items` are still those of the whole audit
     survey: SurveySettings | None = None  # if the run is a survey, and not an audit
     versions: dict[str, str] = {}
@@ -71,7 +72,7 @@ class Manifest(BaseModel):
     @property
     def identity(self) -> dict[str, Any]:
         """Every field that can change a result."""
-        return self.model_dump(mode="json", exclude={"data", "step_skipped", "versions"})
+        return self.model_dump(mode="json", exclude={"data", "dialect_guessed", "step_skipped", "versions"})
 
     @property
     def exact(self) -> bool:
@@ -205,8 +206,8 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
 
 def _line(record: Record) -> bytes:
     left_out: dict[str, Any] = {"sample": {"columns", "good_crops"}, "own_calls": True}
-    if record.sample.need is None:
-        left_out["sample"].add("need")
+    left_out["sample"] |= {name for name in ("need", "other_answers") if not getattr(record.sample, name)}
+    left_out["arms"] = {name: {"grades"} for name, arm in record.arms.items() if not arm.grades}
     if record.search is None:
         left_out["search"] = True
     if record.error is None:

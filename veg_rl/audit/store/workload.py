@@ -13,6 +13,8 @@ from veg_rl.audit.store.folder import Items
 from veg_rl.audit.store.recordings import load_recordings
 from veg_rl.data import benchmark_of, fingerprint, load_samples, shuffle_options
 from veg_rl.data.items import check_samples, with_joined_clusters
+from veg_rl.data.lines import decoding_as
+from veg_rl.data.shuffling import usual_letter
 from veg_rl.errors import InputError, check_counts
 from veg_rl.markup import Markup
 from veg_rl.nouns import Question, Sample
@@ -37,6 +39,7 @@ class Workload:
         image_root: str | Path | None,
         limit: int | None,
         trajectories: str | Path | None = None,
+        encoding: str | None = None,
     ) -> Self:
         check_counts(limit=limit)
         if (data := trajectories if data is None else data) is None:
@@ -44,7 +47,12 @@ class Workload:
         source = benchmark = None
         first = None if trajectories else limit
         if isinstance(data, str | Path):
-            source, benchmark, samples = str(data), benchmark_of(data), load_samples(data, image_root, first)
+            with decoding_as(encoding):
+                source, benchmark, samples = (
+                    str(data),
+                    benchmark_of(data),
+                    load_samples(data, image_root, first),
+                )
         else:
             samples = check_samples(data)[:first]
         if not samples or len({sample.id for sample in samples}) < len(samples):
@@ -53,15 +61,20 @@ class Workload:
 
         if trajectories:
             own = source == str(trajectories)
-            recordings = {r.sample.id: r for r in load_recordings(Path(trajectories), samples, own)[:limit]}
+            with decoding_as(encoding):
+                recorded = load_recordings(Path(trajectories), samples, own)[:limit]
+            recordings = {recording.sample.id: recording for recording in recorded}
             samples = [recording.sample for recording in recordings.values()]
             return cls(source, benchmark, samples, _replaying(settings), recordings)
 
         shuffle = settings.shuffle_options
         if shuffle is None:
-            shuffle = benchmark is not None and {s.answer for s in samples if not s.free_text} == {"A"}
-            if shuffle:
-                log.info("This copy of %s has the gold option first, so the options are shuffled.", benchmark)
+            first = benchmark is not None and {s.answer for s in samples if not s.free_text} == {"A"}
+            if shuffle := first or usual_letter(samples) is not None:
+                log.info(
+                    "In %s the gold option keeps one place, so the options are shuffled.",
+                    benchmark or source or "the data",
+                )
         if shuffle:
             samples = [shuffle_options(sample, settings.seed) for sample in samples]
         return cls(source, benchmark, samples, settings.model_copy(update={"shuffle_options": shuffle}), {})

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from veg_rl.backends.remote.address import Address
-from veg_rl.backends.remote.endpoint import Endpoint, Json, Read, Refused
+from veg_rl.backends.remote.endpoint import Endpoint, Json, Read, Refused, Unreachable
 from veg_rl.backends.remote.replies import ChatReply
 from veg_rl.errors import BackendError, InputError
 from veg_rl.images import UnusableImage
@@ -33,6 +33,10 @@ _OVERFLOW = re.compile(
 def overflows(error: BackendError) -> bool:
     """Servers agree on no code for a full context, so this goes by their wording."""
     return isinstance(error, Refused) and error.status != 429 and bool(_OVERFLOW.search(error.reason))
+
+
+class ExampleRefused(InputError):
+    """The first request failed in a way that may be due to its item."""
 
 
 class ServedModel:
@@ -59,7 +63,14 @@ class ServedModel:
         except BaseException as error:
             self.endpoint.close()
             if isinstance(error, BackendError):
-                raise InputError(f"{self.endpoint.address.root}: {self._explain(error)}") from None
+                # Only these are the same for every item.
+                lasting = isinstance(error, Unreachable) or getattr(error, "status", 400) not in (
+                    200,
+                    400,
+                    422,
+                )
+                kind = InputError if lasting else ExampleRefused
+                raise kind(f"{self.endpoint.address.root}: {self._explain(error)}") from None
             raise
         if self._cards and self.name not in self._cards:
             log.warning("The server answers to %r, but lists only %s.", self.name, self._listed())

@@ -7,16 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 
+from veg_rl.audit.figures.trust import flaws_of
 from veg_rl.audit.store.folder import SEEDS, Run
 from veg_rl.data.items import with_joined_clusters
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable
+from veg_rl.files import check_writable, without_local_paths
 from veg_rl.gating.features import KIND_NAMES, Kind
 from veg_rl.gating.fit.budget import clusters_needed, least_budget
 from veg_rl.gating.fit.estimate import cross_fitted
 from veg_rl.gating.fit.procedure import Folds, Procedure
 from veg_rl.gating.fit.stops import AuditedRollout
-from veg_rl.gating.fit.training_images import digests
+from veg_rl.gating.fit.training_images import cluster_digests, digests
 from veg_rl.gating.gate import FORMAT_VERSION, Gate, Rule, dialect_changes, same_model
 from veg_rl.seeds import seed_for
 
@@ -51,18 +52,18 @@ def train_gate(runs: Runs, out: str | Path, *, budget: float = BUDGET, seed: int
     if not rules:
         reasons = (f"no gate for {KIND_NAMES[kind]}: {why}" for kind, why in left_out.items())
         raise InputError("; ".join(reasons))
+    # Only an audit with a video keeps the dialect's section for videos.
+    dialect = next((run.manifest.dialect for run in opened if run.manifest.dialect.video), manifest.dialect)
     return Gate(
         format_version=FORMAT_VERSION,
         budget=budget,
         seed=seed,
-        model=manifest.model,
-        # Only an audit with a video keeps the dialect's section for videos.
-        dialect=next(
-            (run.manifest.dialect for run in opened if run.manifest.dialect.video), manifest.dialect
-        ),
+        model=without_local_paths(manifest.model),
+        dialect=dialect.model_copy(update={"wording": without_local_paths(dialect.wording)}),
         rules=rules,
         left_out=left_out,
         images=digests(photo for sample in samples for photo in sample.question.photos),
+        clusters=cluster_digests(samples),
         several_images=any(sample.question.more_photos for sample in samples),
     ).save(Path(out))
 
@@ -91,6 +92,8 @@ def _open(given: Runs) -> list[Run]:
             raise InputError(f"{run.folder} has gold crops; a gate learns from the model's own calls")
         if not run.records:
             raise InputError(f"{run.folder} has no finished item")
+        if unsound := [flaw for flaw in flaws_of(run) if flaw.kind != "unfinished"]:
+            raise InputError(f"{run.folder} cannot be trusted to label a gate. {unsound[0].why}")
         changed = dialect_changes(first.dialect, ours.dialect)
         if changed or not same_model(first.model, ours.model):
             what = f"the dialect's {changed[0]}" if changed else "their model"

@@ -1,12 +1,14 @@
 """Recognises a gate's training images, even under another name or in another lossless format."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from veg_rl.errors import InputError
+from veg_rl.gating.gate import Gate
 from veg_rl.images import Photo, View
 from veg_rl.nouns import Sample
+from veg_rl.seeds import seed_for
 
 
 def digests(photos: Iterable[Photo]) -> dict[str, str | None]:
@@ -15,7 +17,12 @@ def digests(photos: Iterable[Photo]) -> dict[str, str | None]:
     return {digest: _of_pixels(distinct[digest]) for digest in sorted(distinct)}
 
 
-def refuse_seen(seen: Mapping[str, str | None], samples: Sequence[Sample], source: str) -> None:
+def cluster_digests(samples: Iterable[Sample]) -> list[str]:
+    return sorted({f"{seed_for(sample.cluster):016x}" for sample in samples if sample.cluster is not None})
+
+
+def refuse_seen(gate: Gate, samples: Sequence[Sample], source: str) -> None:
+    seen, clusters = gate.images, set(gate.clusters)
     pixels = {digest for digest in seen.values() if digest}
     sizes = {digest.partition(":")[0] for digest in pixels}  # images of other sizes need no decoding
     photos = {photo for sample in samples for photo in sample.question.photos}
@@ -24,6 +31,11 @@ def refuse_seen(seen: Mapping[str, str | None], samples: Sequence[Sample], sourc
         raise InputError(
             f"{source}: the gate was fitted on the images of {len(again)} of the {len(samples)} items, "
             f"such as {again[0].id!r}; measure it on other images"
+        )
+    if alike := [sample for sample in samples if clusters.intersection(cluster_digests([sample]))]:
+        raise InputError(
+            f"{source}: the gate was fitted on the clusters of {len(alike)} of the {len(samples)} items, "
+            f"such as {alike[0].cluster!r}; measure it on other clusters"
         )
 
 

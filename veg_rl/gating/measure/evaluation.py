@@ -47,6 +47,7 @@ def evaluate_gate(
     out: str | Path | None = None,
     *,
     image_root: str | Path | None = None,
+    encoding: str | None = None,
     limit: int | None = None,
     judge_url: str | None = None,
     judge_model: str | None = None,
@@ -64,9 +65,9 @@ def evaluate_gate(
     changes, *of_agent = sort_keywords(options, AuditSettings, GatedAgent, Model, DialectChoice)
     if changes.get("look_alike"):
         raise InputError("look_alike is for an audit: no figure of a gate's evaluation uses it")
-    work = Workload.load(data, AuditSettings.taken_from(changes), image_root, limit)
+    work = Workload.load(data, AuditSettings.taken_from(changes), image_root, limit, encoding=encoding)
     source = work.source or "the data"
-    refuse_seen(gate.images, work.samples, source)
+    refuse_seen(gate, work.samples, source)
     kinds = {kind_of(sample.question) for sample in work.samples}
     if not kinds & gate.rules.keys():
         raise InputError(f"the gate has no rule for {KIND_NAMES[kinds.pop()]}, and {source} holds no others")

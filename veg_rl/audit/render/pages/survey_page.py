@@ -8,11 +8,11 @@ from veg_rl.audit.figures.survey import SurveySummary
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render import survey_tables
 from veg_rl.audit.render.pages.pictures import pictures
-from veg_rl.audit.render.pages.writing import TEMPLATES, named
+from veg_rl.audit.render.pages.writing import TEMPLATES, failures_of
 from veg_rl.audit.render.table_formats import FORMATS
 from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.needs import Finding
-from veg_rl.files import write_text
+from veg_rl.files import without_local_paths, write_text
 from veg_rl.images import Box, Size, View
 
 _SIDE = 360  # pixels
@@ -28,7 +28,7 @@ def write_survey(
     # Each picture is written once, as a style, however many questions it has.
     numbers = {view: number for number, view in enumerate(made) if made[view]}
     page = TEMPLATES.get_template("survey.html.jinja").render(
-        title=f"Survey of {named(summary.model)}",
+        title=f"Survey of {without_local_paths(summary.model)}",
         headline=survey_tables.headline(summary),
         findings=survey_tables.findings(summary),
         scope=survey_tables.scope(summary),
@@ -39,7 +39,7 @@ def write_survey(
         cards={need: [card for card in cards if card["need"] == need] for need in survey_tables.NEED_NAMES},
         pictures=[(number, made[view]) for view, number in numbers.items()],
         numbers=numbers,
-        failures=run.failures,
+        failures=failures_of(run),
     )
     write_text(run.folder / "report.html", page)
 

@@ -27,7 +27,7 @@ from veg_rl.audit.render.summary_tables import all_tables
 from veg_rl.audit.render.table_formats import FORMATS
 from veg_rl.audit.render.tables import GAP, GROUP_NAMES, POINTS, SHORT_NAMES, counted
 from veg_rl.audit.store.folder import Run
-from veg_rl.files import write_text
+from veg_rl.files import without_local_paths, write_text
 from veg_rl.images import View
 from veg_rl.limits import PAGE_MB
 
@@ -47,6 +47,8 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         only = examples.selections(record, record.diagnosis(thresholds) if summary.step else None, summary)
         return examples.example(record, [examples.rollout(record, thresholds, dialect)], list(only))
 
+    manifest = without_local_paths(run.manifest.model_dump(mode="json"))
+    manifest["dialect"] = dialect.model_dump(mode="json") | {"wording": manifest["dialect"]["wording"]}
     _write(
         run.folder / "report.html",
         "report.html.jinja",
@@ -54,7 +56,7 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         page_mb,
         [run],
         image_root,
-        title=f"Audit of {named(summary.model)}",
+        title=f"Audit of {without_local_paths(summary.model)}",
         headline=findings.headline(summary),
         scope=findings.scope(summary),
         warnings=summary.warnings,
@@ -65,8 +67,8 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         charts=run_charts(run, summary),
         tables=all_tables(summary),
         link_of=partial(links.in_report, summary),
-        failures=run.failures,
-        manifest=run.manifest.model_dump_json(indent=2),
+        failures=failures_of(run),
+        manifest=json.dumps(manifest, indent=2, ensure_ascii=False),
     )
 
 
@@ -88,7 +90,7 @@ def write_comparison(
         words = f"{counted(count, 'item')} went from {before} to {after}"
         return words, examples.link(answer_before=before, answer=after)
 
-    before, after = (named(run.manifest.model["name"]) for run in runs)
+    before, after = (without_local_paths(run.manifest.model["name"]) for run in runs)
     readings = {"likelihood" if old.sample.free_text else "gap" for old, _ in pairs}
     _write(
         path,
@@ -112,9 +114,16 @@ def write_comparison(
     )
 
 
-def named(model: str) -> str:
-    """A folder by its last two names: the rest of its path means nothing to a reader elsewhere."""
-    return "/".join(Path(model).parts[-2:]) if Path(model).is_absolute() else model
+def failures_of(*runs: Run) -> list[tuple[str, str]]:
+    """Each failed item's id and error. An error may name the item's images."""
+
+    def error(record: Record) -> str:
+        text = record.error or ""
+        for photo in record.sample.question.photos:
+            text = text.replace(photo.path, Path(photo.path).name)
+        return str(without_local_paths(text))
+
+    return [(record.sample.id, error(record)) for run in runs for record in run.failures]
 
 
 def _levels(summary: Summary) -> Iterator[dict[str, Any]]:
@@ -154,12 +163,11 @@ def _write(
     **content: Any,
 ) -> None:
     numbers: dict[View, int] = {}
-    failures = [(record.sample.id, record.error) for run in runs for record in run.failures]
-    data = {"items": items, "failures": failures, "groups": SHORT_NAMES, "kinds": list(Kind)}
+    data = {"items": items, "failures": failures_of(*runs), "groups": SHORT_NAMES, "kinds": list(Kind)}
     text = json.dumps(data, default=lambda view: numbers.setdefault(view, len(numbers)))
     script = Path(__file__).with_name("viewer.js").read_text(encoding="utf-8")
     page = TEMPLATES.get_template(template).render(
-        **content,
+        **content | {name: without_local_paths(content[name]) for name in ("scope", "warnings")},
         rules=terms.group_rules(own_calls=runs[0].manifest.settings.crops == "model"),
         group_names=GROUP_NAMES,
         formats=FORMATS,

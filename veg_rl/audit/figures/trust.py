@@ -1,0 +1,81 @@
+"""What makes a run unsound. Every reader of a run refuses these flaws, or repeats them."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from veg_rl.audit.figures import failures
+from veg_rl.audit.figures.readout import Readout
+from veg_rl.audit.figures.schema import Flaw
+from veg_rl.audit.figures.stats import share
+from veg_rl.audit.store.folder import Run
+from veg_rl.data.shuffling import usual_letter
+
+_ENOUGH = 10  # items or crops; with fewer, any of these can be chance
+
+
+def flaws_of(run: Run) -> list[Flaw]:
+    """They follow from the records alone, so a run from any release has them."""
+    if not run.records:
+        return []
+    manifest, thresholds = run.manifest, run.manifest.settings.thresholds
+    diagnoses = [record.diagnosis(thresholds) for record in run.records if manifest.probed]
+    biased = "; ".join(failures.differences(run))
+    found = {
+        "failures": [f"The items that failed differ from the rest ({biased})."] * bool(biased),
+        "unfinished": _unfinished(run),
+        "one_letter": _one_letter(run),
+        "chance": _at_chance(run),
+        "pixels_ignored": _pixels_ignored(run),
+        "readout": Readout.of(diagnoses, manifest.dialect.decoding.temperature).problems,
+    }
+    return [Flaw.model_validate({"kind": kind, "why": why}) for kind, own in found.items() for why in own]
+
+
+def _unfinished(run: Run) -> Iterator[str]:
+    if shard := run.manifest.shard:
+        yield f"This is only shard {shard.index}/{shard.count}; `veg-rl merge` puts the shards together."
+    planned = run.manifest.planned
+    if (missing := planned - len(run.records) - len(run.failures)) > 0:
+        verb = "has" if missing == 1 else "have"
+        yield f"The run is unfinished: {missing} of {planned} items {verb} no record yet."
+
+
+def _one_letter(run: Run) -> Iterator[str]:
+    if usual := usual_letter([record.sample for record in run.records]):
+        yield (
+            "The gold answer is {} in {} of {} items, so a liking for that letter passes for accuracy and "
+            "saturation. Shuffle the options with --shuffle-options."
+        ).format(*usual)
+
+
+def _at_chance(run: Run) -> Iterator[str]:
+    counts = [len(record.sample.question.options) for record in run.records]
+    chance = fmean(1 / count if count else 0 for count in counts)
+    arms = (share((r.cluster, r.correct(arm)) for r in run.records) for arm in run.records[0].arms)
+    if len(counts) >= _ENOUGH and max(acc.ci[0] if acc.ci else acc.measured for acc in arms) <= chance:
+        yield (
+            f"In no arm is accuracy clearly better than chance ({chance:.0%}), so the figures say little "
+            "about how this model uses its tool. Check the dialect and the gold answers, or try easier items."
+        )
+
+
+def _pixels_ignored(run: Run) -> Iterator[str]:
+    """Even a model that ignores its crops scores other pixels a bit differently.
+
+    A function may return the same for two regions, so only results with other pixels count.
+    """
+    same = [
+        swap.reading == evidence.readings[index + 1]
+        for record in run.records
+        if (evidence := record.arms["tool"].evidence)
+        for index, swaps in enumerate(evidence.counterfactuals)
+        if (call := record.arms["tool"].trajectory.calls[index]).shown
+        for swap in swaps
+        if swap.reading and (swap.returned or swap.views) != call.shown
+    ]
+    if len(same) >= _ENOUGH and all(same):
+        yield (
+            f"All {len(same)} random crops got the very same scores as the real ones, so the scores seem to "
+            "ignore the pixels. Every VEG is then 0, and Mode 1 says nothing about the model. "
+            "`veg-rl check` tests the set-up."
+        )
