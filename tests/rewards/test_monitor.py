@@ -99,9 +99,9 @@ def test_the_trainer_notices_when_its_policy_stops_calling(build, warnings, monk
     assert warnings("call rate is collapsing")
 
 
-def test_audit_items_that_show_a_training_image_are_named(build, sample, warnings):
-    build(held_out=[replace(sample, id="twin")])
-    assert warnings("1 audit items, such as twin, show a training image")
+def test_audit_items_that_show_a_training_image_are_refused(build, sample):
+    with pytest.raises(InputError, match="such as 'twin', show an image that training has too"):
+        build(held_out=[replace(sample, id="twin")])
 
 
 def test_items_without_gold_never_reach_training(sample, tmp_path):

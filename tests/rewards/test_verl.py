@@ -44,7 +44,9 @@ def start(real_verl, references, monkeypatch, tmp_path):
         case, items = CASES[name], references / name / "items.jsonl"
         reference = torch.load(references / name / "batch.pt")
         model, samples = Path(reference["model"]), load_samples(items)
-        write_items(items, tmp_path, held_out=items)
+        with monkeypatch.context() as patch:  # the validation step is compared on the same items
+            patch.setattr("veg_rl.rewards.verl.items.check_held_out", lambda *_: None)
+            write_items(items, tmp_path, held_out=items)
         ours = {"dialect": None, "max_calls": None, "max_pixels": None, "full_probe_every": 1}
         config = real_verl.compose(
             *(f"++algorithm.veg.{key}={as_override(value)}" for key, value in ours.items()),

@@ -103,7 +103,11 @@ def test_items_come_back_unchanged_from_parquet_and_from_the_audits_file(tmp_pat
     path.write_text("\n".join(map(json.dumps, rows[:3])))
     samples, out = load_samples(path), tmp_path / "out"
 
-    assert list(items.write_items(path, out, held_out=path).values()) == [3, 3, 3]
+    with pytest.raises(InputError, match="show an image that training has too"):
+        items.write_items(path, out, held_out=path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(items, "check_held_out", lambda *_: None)
+        assert list(items.write_items(path, out, held_out=path).values()) == [3, 3, 3]
     for name in ("train", "held_out"):
         stored = pq.read_table(out / f"{name}.parquet").to_pylist()
         assert list(map(items.read_item, stored)) == [(sample, name == "held_out") for sample in samples]

@@ -110,7 +110,9 @@ def build(folder, out, *, start=None, peft_config=None, dtype="float32", **setti
         args,
         samples,
         folder / REMEMBERED,
-        held_out=samples[:1] if args.audit_steps else (),
+        held_out=load_samples(write_items(Path(out, f"held-{args.process_index}"), ["uses"] * 9))[8:]
+        if args.audit_steps
+        else (),
         processing_class=checkpoint.load_processor(),
         peft_config=peft_config,
     )

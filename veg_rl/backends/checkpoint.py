@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import transformers
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForImageTextToText,
     AutoProcessor,
+    AutoTokenizer,
     GenerationConfig,
 )
 from transformers.integrations import deepspeed
@@ -25,6 +27,8 @@ from veg_rl.files import read_json
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _VERL_ADAPTER = "lora_adapter"  # verl's merger leaves it inside the folder of the base weights
+_BESIDE_AN_ADAPTER = ("non_lora_state_dict.bin", "non_lora_trainables.bin", "vit.safetensors")
+_OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _RAM_EFFICIENT = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 _OR_NONE = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
@@ -43,6 +47,11 @@ class Checkpoint:
             raise InputError(
                 f"{found.name} has an adapter in {_VERL_ADAPTER}/, which its weights do not include; give "
                 f"{Path(found.name) / _VERL_ADAPTER} to apply it, or move it away to use the weights alone"
+            )
+        if found.base and (apart := [name for name in _BESIDE_AN_ADAPTER if Path(found.name, name).exists()]):
+            raise InputError(
+                f"{found.name} keeps trained weights in {apart[0]}, apart from its adapter, and they would "
+                "be left out; merge both with the script of the trainer that made them, and give that folder"
             )
         return found
 
@@ -96,7 +105,15 @@ class Checkpoint:
         if self.base and not _file(self.name, "tokenizer_config.json"):
             return self.base.load_processor()
         try:
+            if self.base and not any(_file(self.name, name) for name in _OF_A_PROCESSOR):
+                processor = self.base.load_processor()
+                processor.tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+                processor.chat_template = processor.tokenizer.chat_template or processor.chat_template
+                return processor
+            self._check_image_processor()
             processor = AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
+        except InputError:
+            raise
         except (OSError, ValueError, ImportError) as error:
             raise InputError(f"cannot load the processor of {self.name}: {brief(error)}") from None
         if not getattr(processor, "chat_template", None):  # older checkpoints keep it with the tokenizer
@@ -104,6 +121,14 @@ class Checkpoint:
         if not processor.chat_template or not hasattr(processor, "image_processor"):
             raise InputError(f"{self.name} has no processor with a chat template and an image processor")
         return processor
+
+    def _check_image_processor(self) -> None:
+        """Some trainers saved a class name that transformers has since dropped."""
+        path = _file(self.name, _OF_A_PROCESSOR[0])
+        named = str(read_json(path).get("image_processor_type") or "") if path else ""
+        if named and not hasattr(transformers, named.removesuffix("Fast")):
+            known = "Qwen2VLImageProcessor" if named.startswith("Qwen") else "that of its base model"
+            raise InputError(f"{path}: transformers has no {named}; change `image_processor_type` to {known}")
 
     def load_model(self, dtype: str, *, trainable: bool = False, **options: Any) -> Any:
         try:

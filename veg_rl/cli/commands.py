@@ -103,16 +103,13 @@ def _parser() -> ArgumentParser:
 
 def _values(args: Namespace, *required: str, command: str = "audit") -> dict[str, Any]:
     """The --config file's values, overridden by the flags. Both go through the same parser."""
-    from veg_rl.files import read_yaml
+    from veg_rl.files import read_settings
 
-    names = [
-        name
-        for section in (flags.SURVEY if command == "survey" else flags.AUDIT).values()
-        for name in section
-    ]
+    sections = flags.SURVEY if command == "survey" else flags.AUDIT
+    names = [name for section in sections.values() for name in section]
     values = given(args, *names)
     if args.config:
-        content = read_yaml(Path(args.config))
+        content = read_settings(Path(args.config), flags.text_flags(sections))
         if {"seed", "seeds"} & values.keys():  # either flag wins over both keys
             content = {key: value for key, value in content.items() if key not in ("seed", "seeds")}
         try:

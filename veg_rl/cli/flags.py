@@ -1,7 +1,7 @@
 """The flags that commands share. Each is a keyword of the function behind it, and a key of --config."""
 
 import json
-from argparse import SUPPRESS, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, Action, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +12,13 @@ from veg_rl.errors import InputError
 Flags = dict[str, dict[str, Any]]
 # Listed from the files, because importing their package would slow `--help` down.
 _DIALECTS = sorted(path.stem for path in (Path(__file__).parents[1] / "agent" / "dialects").glob("*.yaml"))
+
+
+class _Once(Action):
+    def __call__(self, parser: Any, given: Namespace, value: Any, flag: str | None = None) -> None:
+        if self.dest in given:
+            raise InputError(f"{flag} is given twice, and takes one source; put the items in one file")
+        setattr(given, self.dest, value)
 
 
 def _numbers(text: str) -> list[int]:
@@ -76,12 +83,14 @@ REPORT: Flags = {
 _ITEMS: Flags = {
     "data": {
         "metavar": "NAME_OR_PATH",
+        "action": _Once,
         "help": "vstar, hrbench-4k, hrbench-8k, visualprobe, mme-realworld-lite, zoombench, treebench, "
         "a path or a hub id",
     },
     "image_root": {"metavar": "DIR", "help": "where image paths start (default: the data file's folder)"},
+    "encoding": {"metavar": "NAME", "help": "of a text file that is not Unicode, such as cp1252"},
     "limit": {"type": int, "help": "audit only the first N items"},
-    "shuffle_options": {"action": BooleanOptionalAction, "help": "default: if a benchmark's gold is all A"},
+    "shuffle_options": {"action": BooleanOptionalAction, "help": "default: if the gold keeps one place"},
     "trajectories": {"metavar": "FILE", "help": "probe these rollouts, recorded as OpenAI-style messages"},
     "judge_url": {"metavar": "URL", "help": "a server that judges free text; key in $VEG_RL_JUDGE_API_KEY"},
     "judge_model": {"metavar": "NAME"},
@@ -150,9 +159,10 @@ TEACH: dict[str, Flags] = {
         "feature_dir": {"metavar": "DIR", "help": "cache a frozen vision encoder's features here"},
     },
     "the lessons": {
-        "data": {"metavar": "NAME_OR_PATH", "help": "a survey's items.jsonl, or items with gold `boxes`"},
+        "data": _ITEMS["data"] | {"help": "a survey's items.jsonl, or items with gold `boxes`"},
         "trajectories": {"metavar": "FILE", "help": "teach these OpenAI-style conversations instead"},
         "image_root": _ITEMS["image_root"],
+        "encoding": _ITEMS["encoding"],
         "limit": {"type": int, "help": "take only the first N items"},
         "call_share": {"type": float, "help": "with no survey: how often it calls (default 0.75)"},
         "miss_share": {"type": float, "help": "how often those begin with a miss (default 0.2)"},
@@ -181,7 +191,10 @@ GATE_EVAL: Flags = {
     "data": _ITEMS["data"] | {"required": True},
     "out": {"metavar": "DIR", "help": "for the figures and the plot (default: runs/GATE-MODEL-DATA)"},
     "limit": {"type": int, "help": "measure only the first N items"},
-    **{name: _ITEMS[name] for name in ("image_root", "shuffle_options", "judge_url", "judge_model")},
+    **{
+        name: _ITEMS[name]
+        for name in ("image_root", "encoding", "shuffle_options", "judge_url", "judge_model")
+    },
     **{name: _RUN[name] for name in ("seed", "skip_check")},
 }
 GATE_SERVE: Flags = {
@@ -242,6 +255,12 @@ def given(args: Namespace, *names: str) -> dict[str, Any]:
 def show(args: Namespace, result: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> int:
     print(json.dumps(result, indent=2) if args.json else as_text(result))
     return 0
+
+
+def text_flags(sections: Mapping[str, Flags]) -> set[str]:
+    """The flags whose value is any text, such as a path or a name."""
+    every = {name: flag for section in sections.values() for name, flag in section.items()}
+    return {name for name, flag in every.items() if "type" not in flag and flag.get("action", _Once) is _Once}
 
 
 def as_flags(content: Mapping[str, Any], known: Collection[str]) -> Iterator[str]:

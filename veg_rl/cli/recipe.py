@@ -16,14 +16,14 @@ def _train(argv: Sequence[str] | None) -> int:
 
     from veg_rl.audit import format_comparison
     from veg_rl.demo.pipeline import demo_settings, prepare
-    from veg_rl.files import read_yaml
-    from veg_rl.rewards.recipe.flags import parse_settings
+    from veg_rl.rewards.common.flags import read_config
+    from veg_rl.rewards.recipe.flags import KINDS, parse_settings
     from veg_rl.rewards.recipe.stages import run_recipe
 
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path)
     known, flags = parser.parse_known_args(argv)
-    settings = read_yaml(known.config) if known.config else {}
+    settings = read_config(known.config, KINDS) if known.config else {}
     recipe, training, model = parse_settings(flags, settings)
 
     if model.model_name_or_path is None and recipe.dataset_name is None:

@@ -23,10 +23,10 @@ def add_teach_flags(parser: ArgumentParser) -> None:
 def _teach(args: Namespace) -> int:
     from torch import distributed
 
-    from veg_rl.files import read_yaml
-    from veg_rl.rewards.teaching.course import teach_by_flags
+    from veg_rl.rewards.common.flags import read_config
+    from veg_rl.rewards.teaching.course import KINDS, teach_by_flags
 
-    config = read_yaml(args.config) if args.config else {}
+    config = read_config(args.config, KINDS, "model", "out") if args.config else {}
     settings = {key.replace("-", "_"): value for key, value in config.items()}
     if settings.keys() & {"allow_code", "tool", "tools"}:
         raise InputError(f"{args.config}: a file cannot allow code to run; give --allow-code or --tool")

@@ -11,6 +11,7 @@ TO_VERL: Flags = {
     "held_out": {"metavar": "NAME_OR_PATH", "help": "items to validate on (default: split off --data)"},
     "held_out_share": {"type": float, "help": "the share of images to split off (default 0.1)"},
     "image_root": {"metavar": "DIR", "help": "where image paths start (default: each data file's folder)"},
+    "encoding": {"metavar": "NAME", "help": "of a text file that is not Unicode, such as cp1252"},
     "seed": {"type": int, "help": "of the split (default 0)"},
 }
 

@@ -18,6 +18,7 @@ from veg_rl.backends.tokens.pixels import TOKEN_TYPES, Pixels
 from veg_rl.backends.tokens.template import ChatTemplate, unquote
 from veg_rl.errors import InputError
 from veg_rl.images import View
+from veg_rl.markup import Reasoning
 from veg_rl.nouns import Turn
 from veg_rl.protocol import Conversation, Message, Preview, Score
 
@@ -101,6 +102,14 @@ class Encoder:
             shared += 1
         common = whole[0][:shared] if whole else context.ids
         return Encoded(common, context.views, context.sampled), [ids[shared:] for ids in whole]
+
+    def spaced(self, text: str, tags: Reasoning) -> str:
+        """A turn that begins with reasoning, with the white space that the chat template puts around it."""
+        thought, closed, rest = text.lstrip().removeprefix(tags.open).partition(tags.close)
+        around = self._template.around_reasoning if closed and text.lstrip().startswith(tags.open) else None
+        if around is None or tags.open not in around[0] or tags.close not in around[1]:
+            return text
+        return tags.open + around[0].rpartition(tags.open)[2] + thought.strip() + around[1] + rest.lstrip()
 
     def as_sampled(self, text: str, *, opens: bool, closes: bool) -> Turn:
         """A turn with the token ids that a model would sample for this text.

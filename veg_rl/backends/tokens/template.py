@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -60,6 +61,22 @@ class ChatTemplate:
     def after_turn(self, *, written: bool) -> str:
         """The text from one assistant turn to the next. It starts with the end-of-turn token, if any."""
         return self.between(Conversation((Message("user", ("?",)),)), first=False, written=written)[0]
+
+    @cached_property
+    def around_reasoning(self) -> tuple[str, str] | None:
+        """What the template writes before a turn's `reasoning_content` and after it, if it writes it."""
+        said = {
+            "role": "assistant",
+            "content": [{"type": "text", "text": _NEXT_TURN}],
+            "reasoning_content": _LAST_TURN,
+        }
+        with suppress(TemplateError):
+            text = self._processor.apply_chat_template(
+                [{"role": "user", "content": [{"type": "text", "text": "?"}]}, said]
+            )
+            before, found, after = text.partition(_NEXT_TURN)[0].partition(_LAST_TURN)
+            return (before, after) if found else None
+        return None
 
     def _run_template(self, outline: _Outline, tools: str | None, first: bool, written: bool) -> str:
         before: _Outline = () if first else (("user", ("?",)), ("assistant", (_LAST_TURN,)))

@@ -1,7 +1,8 @@
 """The parser that reads our settings together with TRL's, and the settings that choose a dialect."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from trl import TrlParser
@@ -9,6 +10,7 @@ from trl import TrlParser
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit import Model
 from veg_rl.errors import InputError, brief
+from veg_rl.files import read_settings
 from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.rewards.episodes.settings import setting
 from veg_rl.rewards.grpo.config import VegConfig
@@ -17,6 +19,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 
+_ONE_SOURCE = ("dataset_name", "audit_dataset")
 _DEFAULTS = {
     "save_steps": 25,  # the stock 500 would be a day's work on a 7B model
     "save_total_limit": 2,
@@ -40,9 +43,30 @@ class _Parser(TrlParser):
         raise InputError(message)
 
 
+def read_config(path: Path, kinds: Sequence[type], *more_texts: str) -> dict[str, Any]:
+    """A YAML file's settings, each as the same flag would give it."""
+    actions = {action.dest: action for action in reversed(_Parser(kinds)._actions)}
+    settings = read_settings(path, {*more_texts, *(name for name, own in actions.items() if own.type is str)})
+    for name, value in settings.items():
+        if (action := actions.get(name.replace("-", "_"))) is None:
+            continue
+        if value is None and isinstance(action.default, float | int) and not _may_be_none(kinds, action.dest):
+            raise InputError(f"{path}: `{name}` must have a value; leave the line out for the default")
+        if action.nargs == "+" and not isinstance(value, list | None):
+            settings[name] = [value]
+    return settings
+
+
+def _may_be_none(kinds: Sequence[type], name: str) -> bool:
+    return any("None" in str(own.type) for kind in kinds for own in fields(kind) if own.name == name)
+
+
 def parse_flags(
     kinds: tuple[type[A], type[B], type[C]], flags: Sequence[str], defaults: Mapping[str, Any]
 ) -> tuple[A, B, C]:
+    named = [flag.partition("=")[0].replace("-", "_") for flag in flags]
+    if twice := [name for name in _ONE_SOURCE if named.count(f"__{name}") > 1]:
+        raise InputError(f"--{twice[0]} is given twice, and takes one source; put the items in one file")
     values = {**_DEFAULTS, **defaults}
     # Renamed in transformers 5.23. The old name works in every version, but the newer ones warn of it.
     if "gradient_checkpointing" in values and hasattr(VegConfig, "activation_checkpointing"):

@@ -13,21 +13,23 @@ from veg_rl.rewards.grpo.saving import checkpoints
 from veg_rl.rewards.grpo.sharding import engine_of
 
 FORMAT_VERSION = 1
+# These do nothing without a survey, and are recorded with its settings.
+OF_THE_SURVEY = ("missed_call_weight", "aim_weight")
 # Settings that say where and how a run is logged or restarted, not what it learns.
 _INCIDENTAL = (
     *("output_dir", "logging_", "log_", "report_to", "run_name", "hub_", "local_rank", "resume_", "save_"),
     *("ddp_timeout", "cache_gib", "feature_dir", "full_probe_every", "vllm_server_", "vllm_group_port"),
     "tools",  # their paths; the functions themselves are compared
     "judge_url",  # which may also hold a key
-    "missed_call_weight",  # it does nothing without a survey, and is recorded with the survey's settings
+    *OF_THE_SURVEY,
 )
-_NEUTRAL = {"aim_weight": 1.0, "keep_reasoning": False}  # recorded only where they do something
 
 
 def training_identity(training: Any) -> dict[str, Any]:
     """The training settings that the weights depend on."""
     settings = {name: value for name, value in training.to_dict().items() if not name.startswith(_INCIDENTAL)}
-    settings = {name: value for name, value in settings.items() if (name, value) not in _NEUTRAL.items()}
+    if not settings.get("keep_reasoning"):  # it is recorded only where it does something
+        settings.pop("keep_reasoning", None)
     return {"processes": {"count": training.world_size, "engine": engine_of(training)}, "training": settings}
 
 

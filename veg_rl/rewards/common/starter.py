@@ -1,5 +1,6 @@
 """The model that teaching or the recipe starts from, as TRL's `ModelConfig` describes it."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -25,6 +26,10 @@ class Starter:
             raise InputError("quantised loading and model_revision are not supported; give a weights folder")
         checkpoint = Checkpoint.find(config.model_name_or_path)
         targets = config.lora_target_modules or family_of(checkpoint.config).lora_targets
+        if config.use_peft and _names_the_head(targets):
+            raise InputError(
+                "LoRA on `lm_head` would not learn, for the loss reads the head's own weight; leave it out"
+            )
         starter = cls(replace(config, lora_target_modules=targets), checkpoint)
         if checkpoint.base and config.use_peft:
             raise InputError(f"{checkpoint.name} is an adapter, which is trained further; leave out use_peft")
@@ -47,3 +52,9 @@ class Starter:
     def load(self) -> Any:
         attention = self.config.attn_implementation
         return self.checkpoint.load_model(self.dtype, trainable=True, attn_implementation=attention)
+
+
+def _names_the_head(targets: str | list[str] | None) -> bool:
+    """PEFT takes one text as a pattern, and TRL makes a list of one into that text."""
+    patterns = [targets] if isinstance(targets, str) else targets or []
+    return any(re.fullmatch(pattern, "lm_head") for pattern in patterns)

@@ -3,10 +3,11 @@
 At a stop branch the reading is confident and right, so a call is needless. At a look branch it is confident
 and wrong, so an answer is misled. The policy cannot easily tell the two apart, so stop branches alone would
 teach it to trust every confident prior. An item's first turn is a look branch too if a survey found a crop
-that helps, and the policy has not since learned the answer.
+that helps, and the policy has not since learned the answer. That crop's coordinates are then taught too.
 """
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -14,7 +15,8 @@ from veg_rl.agent.calls import first_call_offset, write_call
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import answer_slot, as_answers, call_slot, conversation
 from veg_rl.agent.tasks import Task, together
-from veg_rl.backends.tokens.encoding import Encoder
+from veg_rl.agent.tools.zoom import call_at
+from veg_rl.backends.tokens.encoding import Encoded, Encoder
 from veg_rl.nouns import Ending, Need, Turn
 from veg_rl.protocol import Conversation, Message
 from veg_rl.rewards.episodes.confidence import Belief, belief_of, beliefs_at
@@ -48,22 +50,37 @@ class Brancher:
             found = _while_the_prior_holds(found)
         stop, look = self.settings.branch_weights
         weights = [{Belief.RIGHT: stop, Belief.WRONG: look, Belief.UNSURE: 0.0}[own] for own in found]
-        if (yield from self._misses_a_crop(episode, choices, found)):
-            found[0], weights[0] = Belief.WRONG, self.settings.missed_call_weight
+        aim = None
+        if (yield from self._needs_its_crop(episode, choices)):
+            aim = self._aim(episode, choices[0]) if self.settings.aim_weight else None
+            if found[0] is Belief.UNSURE and self.settings.missed_call_weight:
+                found[0], weights[0] = Belief.WRONG, self.settings.missed_call_weight
         if not any(weights):
-            return None
+            return aim and Branch(None, None, 0.0, 0, False, aim)
         ((choice, belief),) = random.Random(seed).choices(list(zip(choices, found, strict=True)), weights)
         should_call = belief is Belief.WRONG
         better = self._opening(episode, choice, call=should_call) if choice.called != should_call else None
         worse = self._opening(episode, choice, call=not should_call) if self.settings.two_sided else None
-        return Branch(better, worse, sum(weights), found.count(Belief.RIGHT), Belief.WRONG in found)
+        return Branch(better, worse, sum(weights), found.count(Belief.RIGHT), Belief.WRONG in found, aim)
 
-    def _misses_a_crop(self, episode: Episode, choices: list[_Choice], found: list[Belief]) -> Task[bool]:
-        """Whether the first turn is no branch yet, and an answer there would forgo a survey's crop."""
-        wanted = self.settings.two_sided and self.settings.missed_call_weight
-        if not (wanted and episode.sample.need is Need.CROP and choices and choices[0].point == 0):
+    def _needs_its_crop(self, episode: Episode, choices: list[_Choice]) -> Task[bool]:
+        """Whether a survey found a crop for the item, and the policy has not since learned the answer."""
+        sample, first = episode.sample, choices and choices[0].point == 0
+        if not (self.settings.uses_needs and sample.need is Need.CROP and sample.boxes and first):
             return False
-        return found[0] is Belief.UNSURE and (yield from self._at_the_point(episode, 0)) is not Belief.RIGHT
+        return (yield from self._at_the_point(episode, 0)) is not Belief.RIGHT
+
+    def _aim(self, episode: Episode, choice: _Choice) -> Opening:
+        """A call at the found box, after the turn's own reasoning. Only its coordinates get a loss."""
+        dialect, sample = self.dialect, episode.sample
+        call, _ = call_at(dialect, sample.question, sample.boxes[0], 0, image=sample.box_image)
+        said = (choice.reasoning,) if choice.reasoning else ()
+        before = self._context(episode, 0).then(Message("assistant", said))
+        row = self.encoder.encode(
+            self._context(episode, 0).then(Message("assistant", (*said, choice.rest + call)))
+        )
+        span = range(len(self.encoder.encode(before).ids), len(row.ids))
+        return Opening(row, tuple(coordinates_in(dialect, self.encoder, row, span)))
 
     def _choices(self, episode: Episode) -> list[_Choice]:
         trajectory, form = episode.trajectory, self.dialect.answer
@@ -137,6 +154,15 @@ class Brancher:
         while not text.startswith(said := self.encoder.decode(ids)):
             ids = ids[:-1]
         return Turn(said, ids), text.removeprefix(said)
+
+
+def coordinates_in(dialect: Dialect, encoder: Encoder, row: Encoded, span: range) -> Iterator[int]:
+    """The tokens of a turn that hold digits, from its call's opening tag on."""
+    said = ""
+    for token in span:
+        said += (piece := encoder.decode([row.ids[token]]))
+        if dialect.call.open in said and any(map(str.isdigit, piece)):
+            yield token
 
 
 def _while_the_prior_holds(beliefs: list[Belief]) -> list[Belief]:

@@ -1,5 +1,6 @@
 """One training rollout, with what the loss needs: tokens, outcome, readings and a branch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from veg_rl.backends.tokens.encoding import Encoded
@@ -12,7 +13,7 @@ class Opening:
     """A row that ends with the first tokens of an answer or of a call."""
 
     row: Encoded
-    targets: range  # the positions of those tokens
+    targets: Sequence[int]  # the positions of those tokens
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Branch:
     weight: float  # the total over all those choices
     stops: int
     look: bool
+    aim: Opening | None = None  # a first call at the box that a survey found
 
     @property
     def openings(self) -> list[Opening]:
-        return [opening for opening in (self.better, self.worse) if opening]
+        return [opening for opening in (self.better, self.worse, self.aim) if opening]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,25 +5,18 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from veg_rl.agent.tasks import Services, Task
 from veg_rl.errors import BackendError, InputError
 from veg_rl.nouns import Sample, Trajectory
-from veg_rl.protocol import Failure, Judge, Verdict
-from veg_rl.rewards.episodes.user_rewards import RewardFunc, reward_arguments
+from veg_rl.protocol import Failure, Grade, Judge, Reply, Verdict
+from veg_rl.rewards.episodes.user_rewards import RewardFunc, load_reward_funcs, reward_arguments
 
 log = logging.getLogger(__name__)
 
 _GIVE_UP = 100  # after this many failed judgements in a row, the judge is assumed to be down
-
-
-@dataclass(frozen=True)
-class _Grade(Judge):
-    """A judgement by a reward function, which is shown the whole rollout."""
-
-    sample: Sample
-    trajectory: Trajectory
 
 
 class Grader:
@@ -42,13 +35,13 @@ class Grader:
         self._name, self._func, self._extras = name, func, extras
         self._failures = 0
         self._warned = False
-        self.services: Services = {**services, _Grade: self._call}
+        self.services: Services = {**services, Grade: self._call}
 
     def grade(self, sample: Sample, trajectory: Trajectory) -> Task[bool | None]:
         """Whether the answer is right, or None if the judgement failed."""
-        asked = sample.question.text, sample.answer, trajectory.answer or ""
+        asked = sample.question.text, " or ".join(sample.answers), trajectory.answer or ""
         if self._func is not None:
-            return self._verdict(*(yield [_Grade(*asked, sample, trajectory)]))
+            return self._verdict(*(yield [Grade(*asked, sample, trajectory)]))
         matched = sample.solved_by(trajectory)
         if matched or not (Judge in self.services and sample.free_text and trajectory.answer):
             return matched
@@ -66,7 +59,7 @@ class Grader:
             self._warned = True
         return None
 
-    def _call(self, requests: Sequence[_Grade]) -> list[Verdict | Failure]:
+    def _call(self, requests: Sequence[Grade]) -> list[Verdict | Failure]:
         assert self._func is not None
         columns = reward_arguments([(request.sample, request.trajectory) for request in requests])
         values = self._func(**columns, **self._extras())
@@ -84,3 +77,20 @@ class Grader:
                 f"{self._name} gave {value!r} on item {sample.id!r}, but `correct_by` needs 1, 0 or None"
             )
         return Verdict(bool(value))
+
+
+@dataclass(frozen=True)
+class AuditGrading:
+    """`correct_by` for an audit, so that it grades as training does. `func` may be its full name."""
+
+    name: str | None
+    func: RewardFunc | str
+
+    @cached_property
+    def _grader(self) -> Grader:
+        func = load_reward_funcs([self.func])[0] if isinstance(self.func, str) else self.func
+        extras = {"trainer_state": None, "log_metric": lambda *_: None, "log_extra": lambda *_: None}
+        return Grader(self.name, func, lambda: extras, {})
+
+    def __call__(self, requests: Sequence[Grade]) -> Sequence[Reply]:
+        return self._grader.services[Grade](requests)

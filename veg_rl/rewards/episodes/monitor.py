@@ -7,7 +7,6 @@ from statistics import fmean
 
 from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.levels.veg import Diagnosis
-from veg_rl.nouns import Sample
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +15,6 @@ _COLLAPSE = 0.2  # of the highest call rate so far; dropping only the useless ca
 _LEAST_PEAK = 0.1  # under this call rate there is nothing to collapse
 _ZERO_BATCHES = 10
 _READOUT_WINDOW = 256  # rollouts; fewer would warn by chance
-
-
-def warn_of_leaks(items: Sequence[Sample], held_out: Sequence[Sample]) -> None:
-    seen = {photo.digest for sample in items for photo in sample.question.photos}
-    if shared := [s.id for s in held_out if any(photo.digest in seen for photo in s.question.photos)]:
-        message = "%d audit items, such as %s, show a training image, so they are not held out."
-        log.warning(message, len(shared), shared[0])
-    clusters = {sample.cluster for sample in items} - {None}
-    if alike := [sample.cluster for sample in held_out if sample.cluster in clusters]:
-        log.warning("%d audit items are in clusters that training has too, such as %r.", len(alike), alike[0])
 
 
 class Monitor:

@@ -23,7 +23,8 @@ class RewardSettings:
     step_weight: float = setting(2.0, "Weight of the per-turn credit, relative to the outcome.")
     needless_call_weight: float | None = setting(1.0, "Weight against a call when confident and right.")
     misled_answer_weight: float | None = setting(4.0, "Weight against an answer when confident and wrong.")
-    missed_call_weight: float = setting(1.0, "Weight against answering at once where a survey found a crop.")
+    missed_call_weight: float = setting(0.25, "Weight against answering at once where a survey found a crop.")
+    aim_weight: float = setting(1.0, "Weight of the cross-entropy of the coordinates that a survey found.")
     stop_weight: float | None = setting(
         None, "Selects the branches' cross-entropy, in place of those two. 0 turns all branches off."
     )
@@ -56,6 +57,7 @@ class RewardSettings:
         weights = "step_weight", "needless_call_weight", "misled_answer_weight", "stop_weight", "look_factor"
         for name in (
             *weights,
+            "aim_weight",
             "missed_call_weight",
             "format_weight",
             "saturated_penalty",
@@ -111,7 +113,11 @@ class RewardSettings:
 
     @property
     def has_branches(self) -> bool:
-        return any(self.branch_weights) or bool(self.two_sided and self.missed_call_weight)
+        return any(self.branch_weights) or self.uses_needs
+
+    @property
+    def uses_needs(self) -> bool:
+        return self.two_sided and bool(self.missed_call_weight or self.aim_weight)
 
     @property
     def needs_veg(self) -> bool:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from veg_rl.audit.runs.runner import audit
 from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.models.model import Model
 from veg_rl.nouns import Sample
+from veg_rl.rewards.episodes.grading import AuditGrading
 from veg_rl.rewards.grpo.policy import PolicyTrainer
 
 
 class AuditCallback(TrainerCallback):
     """Leaves a run folder in `audits/step-N`, and logs its main figures under `audit/`."""
 
-    def __init__(self, trainer: PolicyTrainer, held_out: Sequence[Sample]) -> None:
-        self._trainer, self._held_out = trainer, held_out
+    def __init__(
+        self, trainer: PolicyTrainer, held_out: Sequence[Sample], grading: AuditGrading | None
+    ) -> None:
+        self._trainer, self._held_out, self._grading = trainer, held_out, grading
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % args.audit_steps:
@@ -35,7 +39,7 @@ class AuditCallback(TrainerCallback):
                 shutil.rmtree(folder)
             settings = AuditSettings(corruptions=("random_crop",), seed=args.seed)
             dialect = DialectChoice(self._trainer.dialect)
-            model, services = Model(policy), args.services()
+            model, services = Model(policy), replace(args.services(), grading=self._grading)
             audit(AuditPlan(model, self._held_out, settings, dialect, services, skip_check=True), folder)
             summary = report(folder)
         for name, value in _figures(summary):

@@ -19,6 +19,7 @@ from veg_rl.backends.tokens.encoding import Encoded
 from veg_rl.errors import InputError
 from veg_rl.images import View
 from veg_rl.models.encoders import make_encoder
+from veg_rl.rewards.grpo.gradients import GradientCheck
 from veg_rl.rewards.grpo.rows import Rows, SeparateRows, SharedRow
 from veg_rl.rewards.grpo.saving import SavingTrainer
 from veg_rl.rewards.grpo.sharding import engine_of, gather_head, reshard
@@ -35,6 +36,8 @@ class LikelihoodTrainer(SavingTrainer):
             raise InputError("FSDP needs several processes with an accelerator each")
         if self.is_fsdp_enabled:  # otherwise each process would hold the full gradient while accumulating
             self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
+        if not self.is_deepspeed_enabled:
+            self.add_callback(GradientCheck(self.accelerator))
         self._warn_of_rounding()
         self.dialect, self._dtype = dialect, self.model.dtype
         self._encoder = make_encoder(self.processing_class, dialect)

@@ -68,8 +68,9 @@ class EpisodeTrainer(PolicyTrainer):
             aux_losses.append(output.aux_loss)
             if branches:
                 of_openings = (each.sum() for each in own[len(episodes) :])
-                losses = torch.stack([_loss_of(branch, of_openings) for branch in branches])
-                self._branch_loss = losses @ losses.new_tensor([branch.weight for branch in branches])
+                losses, aims = torch.stack([_losses_of(branch, of_openings) for branch in branches]).T
+                weights = losses.new_tensor([branch.weight for branch in branches])
+                self._branch_loss = losses @ weights + self.args.aim_weight * aims.sum()
                 # Not gathered: another process may have no branch.
                 self._metrics["train"]["veg/branch_loss"].append(losses.mean().item())
         return (
@@ -79,16 +80,22 @@ class EpisodeTrainer(PolicyTrainer):
         )
 
 
-def _loss_of(branch: Branch, logps: Iterator[torch.Tensor]) -> torch.Tensor:
-    """Takes the log-probability of each of the branch's openings from `logps`.
+def _losses_of(branch: Branch, logps: Iterator[torch.Tensor]) -> torch.Tensor:
+    """Of its choice and of its aim. Takes the log-probability of each of its openings from `logps`."""
+    better, worse, aim = (next(logps) if own else None for own in (branch.better, branch.worse, branch.aim))
+    losses = _of_a_choice(better, worse), None if aim is None else -aim
+    zero = next(loss for loss in losses if loss is not None).new_zeros(())
+    return torch.stack([zero if loss is None else loss for loss in losses])
+
+
+def _of_a_choice(better: torch.Tensor | None, worse: torch.Tensor | None) -> torch.Tensor | None:
+    """From the log-probabilities of its two openings.
 
     Lowering the worse opening raises all others in proportion, reasoning included. Raising the better one
     would take from reasoning, so under the two-sided loss it only stands in where 1 - P cannot be computed.
     """
-    better, worse = (next(logps) if opening else None for opening in (branch.better, branch.worse))
     if worse is None:
-        assert better is not None
-        return -better
+        return None if better is None else -better
     unlikelihood = -torch.log1p(-worse.clamp(max=_NEARLY_CERTAIN).exp())
     return unlikelihood if better is None else torch.where(worse > _NEARLY_CERTAIN, -better, unlikelihood)
 

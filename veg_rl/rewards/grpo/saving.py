@@ -18,13 +18,15 @@ from transformers.integrations import get_reporting_integration_callbacks
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import remember_dialect
 from veg_rl.backends.checkpoint import Checkpoint
-from veg_rl.errors import InputError, brief
+from veg_rl.errors import BackendError, InputError, brief
 from veg_rl.files import write_json
+from veg_rl.rewards.grpo.gradients import all_finite
 
 log = logging.getLogger(__name__)
 
 POSITION = "position.json"  # in each checkpoint that holds enough to resume from
 _UNFINISHED = ".unfinished"  # a checkpoint lies here while it is written or deleted
+_OF_THE_OPTIMIZER = ("initial_lr", "weight_decay", "betas", "eps")
 _DISK_FULL = re.compile(
     r"No space left|quota exceeded|File too large|file write failed|unexpected pos \d+ vs"
 )
@@ -95,6 +97,19 @@ class SavingTrainer(Trainer):
         saved = Checkpoint(resume_from_checkpoint, self.model.config).load_model(self.model.dtype)
         self.model.load_state_dict(saved.state_dict())
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The stored state would bring back the learning rate and the other settings of its own run."""
+        asked = [
+            {key: own[key] for key in _OF_THE_OPTIMIZER if key in own} for own in self.optimizer.param_groups
+        ]
+        super()._load_optimizer_and_scheduler(checkpoint)
+        for group, own in zip(self.optimizer.param_groups, asked, strict=True):
+            if group.get("initial_lr") and "initial_lr" in own:
+                group["lr"] *= own["initial_lr"] / group["initial_lr"]
+            group.update(own)
+        if hasattr(self.lr_scheduler, "base_lrs"):
+            self.lr_scheduler.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self.state.global_step >= self.state.max_steps:  # a finished run would take another step on resume
             return [], None
@@ -143,6 +158,11 @@ class SavingTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The whole model or adapter, however it is sharded. All processes must call this."""
+        if not all_finite((own for own in self.model.parameters() if own.requires_grad), self.accelerator):
+            raise BackendError(
+                f"the weights are not finite at step {self.state.global_step}, so they are not saved; the "
+                f"checkpoints in {self.args.output_dir} are sound"
+            )
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
         folder = Path(output_dir or self.args.output_dir)
         with _writing(folder):

@@ -16,7 +16,7 @@ from datasets import Dataset
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import load_dialect
 from veg_rl.agent.tasks import Services, run, together
-from veg_rl.data.items import check_samples
+from veg_rl.data.items import check_held_out, check_samples
 from veg_rl.errors import InputError
 from veg_rl.models.services import OpenServices
 from veg_rl.nouns import Sample
@@ -27,9 +27,9 @@ from veg_rl.rewards.episodes.assessment import in_full
 from veg_rl.rewards.episodes.confidence import Forced
 from veg_rl.rewards.episodes.episode import Episode
 from veg_rl.rewards.episodes.failures import Failures
-from veg_rl.rewards.episodes.grading import Grader
+from veg_rl.rewards.episodes.grading import AuditGrading, Grader
 from veg_rl.rewards.episodes.maker import EpisodeMaker
-from veg_rl.rewards.episodes.monitor import Monitor, warn_of_leaks
+from veg_rl.rewards.episodes.monitor import Monitor
 from veg_rl.rewards.episodes.user_rewards import RewardFunc, reward_arguments
 from veg_rl.rewards.grpo.auditing import AuditCallback
 from veg_rl.rewards.grpo.config import VegConfig
@@ -63,8 +63,7 @@ class VegTrainer(EpisodeTrainer):
         args.check_enough(samples)
         if args.audit_steps and not held_out:
             raise InputError("`audit_steps` needs `held_out` items")
-        if args.process_index == 0:
-            warn_of_leaks(samples, held_out)
+        check_held_out(samples, held_out)
         self._samples = samples
         services = args.services()
         chosen = services.functions.offered_in(load_dialect(dialect))
@@ -92,7 +91,8 @@ class VegTrainer(EpisodeTrainer):
         self._credit: list[list[float]] = []  # of each call in the current episodes
         self._probe_seconds = 0.0  # since the last log
         if args.audit_steps:
-            self.add_callback(AuditCallback(self, held_out))
+            grading = AuditGrading(args.correct_by, terms.grades) if terms.grades else None
+            self.add_callback(AuditCallback(self, held_out, grading))
 
     def _set_signature_columns_if_needed(self) -> None:
         self._signature_columns = ["prompt", "index"]

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from veg_rl.audit.settings import SurveySettings
 from veg_rl.audit.store.folder import Run
 from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.nouns import Sample
+from veg_rl.rewards.episodes.grading import AuditGrading
 from veg_rl.rewards.grpo.config import VegConfig
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Audits:
     training: VegConfig
     dtype: str  # one for both audits, so that rounding cannot look like a change
     context: int  # for vLLM, which would reserve memory for the model's whole context
+    grading: AuditGrading | None = None
     searching: SurveySettings | None = None  # with this, it makes surveys
 
     def run(self, stage: str, checkpoint: str | Path) -> None:
@@ -52,7 +54,10 @@ class Audits:
         parts = [shards / f"{index}-of-{count}" for index in range(count)] if count > 1 else [out]
         if rank < count:
             model = self._model(checkpoint, with_vllm=with_vllm)
-            dialect, services = DialectChoice(self.dialect), self.training.services()
+            dialect, services = (
+                DialectChoice(self.dialect),
+                replace(self.training.services(), grading=self.grading),
+            )
             shard = f"{rank}/{count}" if count > 1 else None
             plan = AuditPlan(
                 model, self.samples, self.settings, dialect, services, shard=shard, searching=self.searching

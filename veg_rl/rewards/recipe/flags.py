@@ -29,6 +29,7 @@ class RecipeConfig(DialectConfig):
     audit_dir: str | None = setting(None, "Where before/, after/ and compare.json go. Default: output_dir.")
     audit_seed: int | None = setting(None, "Of the held-out split, the audits and the survey. Default: seed.")
     image_root: str | None = setting(None, "Where image paths start. Default: each data file's folder.")
+    encoding: str | None = setting(None, "Of a text file that is not Unicode, such as cp1252.")
     reward_funcs: list[str] | None = field(
         default=None, metadata={"help": "TRL reward functions, as FILE.py:NAME or MODULE:NAME."}
     )
@@ -53,8 +54,11 @@ class RecipeConfig(DialectConfig):
         return own | {"choose_items": self.choose_items} if self.survey else None
 
 
+KINDS = RecipeConfig, VegConfig, ModelConfig
+
+
 def parse_settings(
     flags: Sequence[str], defaults: Mapping[str, Any]
 ) -> tuple[RecipeConfig, VegConfig, ModelConfig]:
     """Parse TRL's flags and the recipe's. Flags override `defaults`."""
-    return parse_flags((RecipeConfig, VegConfig, ModelConfig), flags, {**_RECIPE_DEFAULTS, **defaults})
+    return parse_flags(KINDS, flags, {**_RECIPE_DEFAULTS, **defaults})

@@ -20,14 +20,16 @@ from veg_rl.audit.settings import SurveySettings
 from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.workload import Workload
 from veg_rl.data import fingerprint, split_by_image
+from veg_rl.data.items import check_held_out
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, validating, write_json
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Need, Sample
-from veg_rl.rewards.common.output_folder import claimed, keep_earlier_loss, training_identity
+from veg_rl.rewards.common.output_folder import OF_THE_SURVEY, claimed, keep_earlier_loss, training_identity
 from veg_rl.rewards.common.progress import show_progress, timed
 from veg_rl.rewards.common.starter import Starter
 from veg_rl.rewards.episodes import monitor
+from veg_rl.rewards.episodes.grading import AuditGrading
 from veg_rl.rewards.episodes.user_rewards import load_reward_funcs
 from veg_rl.rewards.grpo import forecast, reward_functions
 from veg_rl.rewards.grpo.config import VegConfig
@@ -87,7 +89,7 @@ class _Run:
         keep_earlier_loss(self.trained, training)
         check_before_start(training)
         self._reward_funcs = load_reward_funcs(recipe.reward_funcs)
-        reward_functions.RewardFunctions.of(training, self._reward_funcs)
+        terms = reward_functions.RewardFunctions.of(training, self._reward_funcs)
         settings = _audit_settings(recipe, training)
         self.items, self.held_out = _load_items(recipe, training, settings.seed)
 
@@ -102,21 +104,26 @@ class _Run:
         if training.process_index == 0:
             self._forecast.check(*context_of(checkpoint.config, training))
         context = Forecast.of(self.held_out, dialect, encoder).context_needed(checkpoint.config)
+        # By its name, so that an audit in a process of its own can load it again.
+        named = zip(recipe.reward_funcs or (), self._reward_funcs, strict=True)
+        grading = next(
+            (AuditGrading(training.correct_by, name) for name, func in named if func is terms.grades), None
+        )
         self._audits = Audits(
-            self.audits, self.held_out, settings, dialect, training, self.starter.dtype, context
+            self.audits, self.held_out, settings, dialect, training, self.starter.dtype, context, grading
         )
 
     def identity(self) -> dict[str, Any]:
         """Everything that the trained weights depend on."""
         videos = any(sample.question.video for sample in (*self.items, *self.held_out))
-        missed_call_weight = self._training.missed_call_weight
+        weights = {name: getattr(self._training, name) for name in OF_THE_SURVEY}
         dialect = self._dialect if videos else self._dialect.without_video()
         return {
             "model": self.starter.identity(),
             "items": {"training": fingerprint(self.items), "held_out": fingerprint(self.held_out)},
             "dialect": dialect.model_dump(mode="json"),
             "reward_funcs": self._recipe.reward_funcs,
-            "survey": (own := self._recipe.surveying) and own | {"missed_call_weight": missed_call_weight},
+            "survey": (own := self._recipe.surveying) and own | weights,
             **training_identity(self._training),
             "tools": self._functions.describe() or None,
         }
@@ -132,7 +139,6 @@ class _Run:
 
     def announce(self) -> None:
         announce_limit(self._training)
-        monitor.warn_of_leaks(self.items, self.held_out)
         if not (self.trained / REMEMBERED).exists():
             config, dtype, adapted = self.starter.checkpoint.config, self.starter.dtype, self.starter.adapted
             log.info(self._forecast.describe(config, self._training, dtype, adapted=adapted))
@@ -152,7 +158,7 @@ class _Run:
         context = Forecast.of(items, self._dialect, encoder).context_needed(self.starter.checkpoint.config)
         searching = SurveySettings(depth=recipe.survey_depth)
         surveys = replace(
-            self._audits, samples=items, settings=settings, context=context, searching=searching
+            self._audits, samples=items, settings=settings, context=context, grading=None, searching=searching
         )
         surveys.run("survey", self.starter.checkpoint.name)
         if training.process_index == 0:
@@ -166,6 +172,8 @@ class _Run:
         """The model that GRPO starts from."""
         if not (self._recipe.lesson_epochs and any(sample.need is Need.CROP for sample in items)):
             return self.starter
+        if self._training.resume_from_checkpoint and not (self.trained / "lessons").exists():
+            return self.starter  # that checkpoint's weights would replace what they taught
         reasons = surveying.reasons(self.audits / "before")
         taught = surveying.teach_aim(
             self.starter, self._dialect, items, self._recipe, self._training, keep_reasoning=reasons
@@ -203,7 +211,9 @@ def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[l
 
     def load(source: str, limit: int | None) -> list[Sample]:
         """Load as an audit does, which shuffles the options if a benchmark lists the gold one first."""
-        work = Workload.load(source, AuditSettings(seed=seed), recipe.image_root, limit)
+        work = Workload.load(
+            source, AuditSettings(seed=seed), recipe.image_root, limit, encoding=recipe.encoding
+        )
         return list(work.samples)
 
     items = load(recipe.dataset_name, None)
@@ -212,6 +222,7 @@ def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[l
     else:
         held_out = load(recipe.audit_dataset, recipe.audit_limit)
     training.check_enough(items)
+    check_held_out(items, held_out)
     return items, held_out[: recipe.audit_limit]
 
 

@@ -31,9 +31,10 @@ from veg_rl.rewards.teaching.trainer import LessonTrainer
 
 log = logging.getLogger(__name__)
 
+KINDS = LessonConfig, TeachConfig, ModelConfig
 _ADAPTER_RATE, _FULL_RATE = 2e-4, 1e-5
 # Left out of the run's identity: these are recorded by their content, or do not affect the weights.
-_INCIDENTAL = ("data", "trajectories", "image_root", "dialect", "wording", "allow_code", "tools")
+_INCIDENTAL = ("data", "trajectories", "image_root", "encoding", "dialect", "wording", "allow_code", "tools")
 
 
 def teach(model: str | Path, data: str | Path | None, out: str | Path, **settings: Any) -> dict[str, Any]:
@@ -46,9 +47,7 @@ def teach(model: str | Path, data: str | Path | None, out: str | Path, **setting
 
 
 def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:
-    lessons, training, model = parse_flags(
-        (LessonConfig, TeachConfig, ModelConfig), flags, {**DEFAULTS, **settings}
-    )
+    lessons, training, model = parse_flags(KINDS, flags, {**DEFAULTS, **settings})
     out = Path(training.output_dir)
     check_writable(out)
     if (data := lessons.data or lessons.trajectories) is None:
@@ -57,7 +56,9 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     allowed = ServiceSettings(lessons.allow_code, tools=lessons.tools)
     dialect = allowed.functions.offered_in(lessons.dialect_for(starter.checkpoint.name))
     seeded = AuditSettings(seed=training.seed)
-    work = Workload.load(data, seeded, lessons.image_root, lessons.limit, lessons.trajectories)
+    work = Workload.load(
+        data, seeded, lessons.image_root, lessons.limit, lessons.trajectories, lessons.encoding
+    )
     teacher = Teacher(dialect, work, lessons)
     result = {"out": str(out), "dialect": dialect.name, "items": len(teacher.samples)}
 

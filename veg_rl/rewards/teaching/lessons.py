@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from veg_rl.backends.hf.shared.prefixes import common_length
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
 from veg_rl.errors import ItemFailed
 from veg_rl.nouns import Question, Trajectory, Turn
+from veg_rl.rewards.episodes.branching import coordinates_in
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,6 @@ class Passage:
     weights: dict[int, float]  # of the tokens that get a loss, by their place in the row
 
 
-class Weights(NamedTuple):
-    answer: float = 1.0  # of a whole answer
-    aim: float = 1.0  # of each token of a call's coordinates, and of a turn's first, which chooses to call
-    form: float = 1.0  # of the others. With 0, the model keeps its own way of beginning a turn
-
-
 def act_out(dialect: Dialect, lesson: Lesson) -> Task[Trajectory]:
     """Replay the lesson through the rollout loop, which adds the observations."""
     lines, form = list(lesson.turns), dialect.answer
@@ -60,39 +54,39 @@ def act_out(dialect: Dialect, lesson: Lesson) -> Task[Trajectory]:
 
 
 def passages(
-    dialect: Dialect, encoder: Encoder, lesson: Lesson, trajectory: Trajectory, given: Weights
+    dialect: Dialect,
+    encoder: Encoder,
+    lesson: Lesson,
+    trajectory: Trajectory,
+    answer_weight: float,
+    *,
+    keep_reasoning: bool = False,
 ) -> Iterator[Passage]:
-    """The training sequences of a lesson: its rollout, then one for each of its readings."""
+    """The training sequences of a lesson: its rollout, then one for each of its readings.
+
+    To `keep_reasoning`, only coordinates and answers are taught, so the model begins its turns as before.
+    """
     turns = (_as_sampled(dialect, encoder, turn.text, index) for index, turn in enumerate(trajectory.turns))
     trajectory = replace(trajectory, turns=tuple(turns))
     if taught := lesson.taught_turns(trajectory):
         said = replace(trajectory, calls=trajectory.calls[: trajectory.turn_starts[-1]])
         row = encoder.encode(conversation(dialect, lesson.question, said, tool=lesson.tool))
-        weights = {token: given.form for index in taught for token in row.sampled[index]}
-        weights |= {row.sampled[index][0]: given.form * given.aim for index in taught}
-        for index in {call.turn for call in trajectory.calls}.intersection(taught):
-            weights |= dict.fromkeys(_coordinates(dialect, encoder, row, row.sampled[index]), given.aim)
+        weights = {token: 1.0 for index in taught for token in row.sampled[index]}
+        if keep_reasoning:
+            aims = (coordinates_in(dialect, encoder, row, row.sampled[index]) for index in taught)
+            weights = {token: 1.0 for own in aims for token in own}
         if lesson.answer is not None:
             opening = trajectory.turns[-1].text.removesuffix(_after_prefix(dialect, lesson.answer))
-            weights |= _of_answer(dialect, encoder, opening, lesson.answer, row.sampled[-1], given.answer)
-        yield Passage(row, {token: weight for token, weight in weights.items() if weight})
+            weights |= _of_answer(dialect, encoder, opening, lesson.answer, row.sampled[-1], answer_weight)
+        yield Passage(row, weights)
 
     for seen, answer in lesson.readings.items():
         so_far = conversation(dialect, lesson.question, trajectory.until(seen), tool=lesson.tool)
         context, (tail,) = encoder.branch(answer_slot(dialect, so_far), [_after_prefix(dialect, answer)])
         ids = (*context.ids, *tail, encoder.closing_id)
         span = range(len(context.ids), len(ids))
-        weights = dict.fromkeys(span, 1.0) | _of_answer(dialect, encoder, "", answer, span, given.answer)
+        weights = dict.fromkeys(span, 1.0) | _of_answer(dialect, encoder, "", answer, span, answer_weight)
         yield Passage(Encoded(ids, context.views), weights)
-
-
-def _coordinates(dialect: Dialect, encoder: Encoder, row: Encoded, span: range) -> Iterator[int]:
-    """The tokens of a turn that hold digits, from its call's opening tag on."""
-    said = ""
-    for token in span:
-        said += (piece := encoder.decode([row.ids[token]]))
-        if dialect.call.open in said and any(map(str.isdigit, piece)):
-            yield token
 
 
 def _of_answer(
@@ -117,7 +111,7 @@ def _after_prefix(dialect: Dialect, answer: str) -> str:
 def _as_sampled(dialect: Dialect, encoder: Encoder, text: str, index: int) -> Turn:
     opens = index == 0 or dialect.observation.role != "assistant"
     stopped = dialect.call.stop and text.endswith(dialect.call.close)
-    turn = encoder.as_sampled(text, opens=opens, closes=not stopped)
+    turn = encoder.as_sampled(encoder.spaced(text, dialect.reasoning), opens=opens, closes=not stopped)
     if (length := len(turn.token_ids or ())) > (limit := dialect.limits.max_turn_tokens):
         raise ItemFailed(f"turn {index + 1} has {length} tokens, and the dialect allows {limit}")
     return turn

@@ -28,6 +28,7 @@ class LessonConfig(DialectConfig):
     data: str | None = setting(None, "Items: any file, folder or name that the audit reads.")
     trajectories: str | None = setting(None, "Teach these recorded conversations, not calls at gold boxes.")
     image_root: str | None = setting(None, "Where image paths start. Default: the data file's folder.")
+    encoding: str | None = setting(None, "Of a text file that is not Unicode, such as cp1252.")
     limit: int | None = setting(None, "Use only the first N items.")
     allow_code: bool = setting(False, "Let the lessons' Python run, in a sandbox.")
     tools: list[str] | None = field(default=None, metadata=TOOL_FLAG)
@@ -53,7 +54,6 @@ class LessonConfig(DialectConfig):
 @dataclass
 class TeachConfig(TrainingArguments):
     answer_weight: float = setting(1.0, "Loss weight of a whole answer. Every other token has weight 1.")
-    aim_weight: float = setting(1.0, "Loss weight of a call's coordinates, and of the choice to call or not.")
     keep_reasoning: bool = setting(False, "Teach only coordinates and answers, and not how a turn begins.")
     cache_gib: float | None = setting(None, "Cap on the image features that are kept in memory. Default: 2.")
     feature_dir: str | None = setting(None, "Folder that caches a frozen vision encoder's features.")
@@ -61,9 +61,8 @@ class TeachConfig(TrainingArguments):
     def __post_init__(self) -> None:
         if not torch.accelerator.is_available():
             self.use_cpu = True
-        for name in ("answer_weight", "aim_weight"):
-            if not getattr(self, name) > 0:
-                raise InputError(f"`{name}` must be above 0, not {getattr(self, name)}")
+        if not self.answer_weight > 0:
+            raise InputError(f"`answer_weight` must be above 0, not {self.answer_weight}")
         check_gib(cache_gib=self.cache_gib)
         if self.eval_strategy != "no":
             raise InputError("`eval_strategy` is not supported: `veg-rl audit` measures a checkpoint")

@@ -109,8 +109,11 @@ def crop_around(box: Box, within: Size, grid: Grid | None, config: LessonConfig,
         starts.append(min(max(start, 0), whole - sides[axis]))
     if grid is None:
         return Box(starts[0], starts[1], starts[0] + sides[0], starts[1] + sides[1])
-    cells = grid.around(Box(*low, *high), within)
-    placements = grid.placements(Size(*map(max, sides, cells.size)), within)
-    most = max(map(cells.overlap, placements)) - 1 / min(cells.size)  # their edges may differ by a pixel
-    holding = [crop for crop in placements if cells.overlap(crop) >= most]
-    return min(holding, key=lambda crop: math.dist(crop[:2], starts))
+    # Whole cells give a margin of their own, so it only chooses among them, and never adds one.
+    cells, padded = grid.around(box, within), Box(*low, *high)
+    least = (math.floor(share * whole) for share, whole in zip(config.min_crop, within, strict=True))
+    placements = grid.placements(Size(*map(max, least, cells.size)), within)
+    for wanted in (cells, padded):
+        most = max(map(wanted.overlap, placements)) - 1 / min(wanted.size)  # edges may differ by a pixel
+        placements = [crop for crop in placements if wanted.overlap(crop) >= most]
+    return min(placements, key=lambda crop: math.dist(crop[:2], starts))

@@ -17,7 +17,7 @@ from veg_rl.images import UnusableImage
 from veg_rl.rewards.episodes.failures import Failures
 from veg_rl.rewards.grpo.likelihood import LikelihoodTrainer
 from veg_rl.rewards.grpo.sharding import engine_of
-from veg_rl.rewards.teaching.lessons import Lesson, Passage, Weights, act_out, passages
+from veg_rl.rewards.teaching.lessons import Lesson, Passage, act_out, passages
 from veg_rl.rewards.teaching.settings import TeachConfig
 from veg_rl.seeds import seed_for
 
@@ -80,11 +80,11 @@ class LessonTrainer(LikelihoodTrainer):
 
     def _passages(self, index: int) -> list[Passage]:
         rng = random.Random(seed_for(self.args.seed, self._items[index], self.state.global_step))
-        weights = Weights(self.args.answer_weight, self.args.aim_weight, float(not self.args.keep_reasoning))
+        weight, keep = self.args.answer_weight, self.args.keep_reasoning
         written: list[Passage] = []
         for lesson in run(None, self._lessons(index, rng), self._services):
             trajectory = run(None, act_out(self.dialect, lesson), self._services)
-            written += passages(self.dialect, self._encoder, lesson, trajectory, weights)
+            written += passages(self.dialect, self._encoder, lesson, trajectory, weight, keep_reasoning=keep)
         rows = [passage.row for passage in written]
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         if context and (longest := max(len(row.ids) for row in rows)) > context:

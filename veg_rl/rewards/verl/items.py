@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from pydantic import TypeAdapter
 from veg_rl.audit.settings import AuditSettings
 from veg_rl.audit.store.workload import Workload
 from veg_rl.data import split_by_image
+from veg_rl.data.items import as_row, check_held_out
 from veg_rl.errors import InputError
 from veg_rl.files import check_version, check_writable, make_folder, validating, write_text
 from veg_rl.nouns import Sample
-from veg_rl.rewards.episodes.monitor import warn_of_leaks
 
 FORMAT_VERSION = 1
 _SAMPLE = TypeAdapter(Sample)
@@ -29,6 +29,7 @@ def write_items(
     held_out: str | Path | None = None,
     held_out_share: float = 0.1,
     image_root: str | Path | None = None,
+    encoding: str | None = None,
     seed: int = 0,
 ) -> dict[str, int]:
     """Write the training and held-out items, split as the recipe splits them. Returns each file's rows."""
@@ -37,16 +38,18 @@ def write_items(
     check_writable(out := Path(out))
 
     def load(source: str | Path) -> list[Sample]:
-        return list(Workload.load(source, AuditSettings(seed=seed), image_root, None).samples)
+        return list(
+            Workload.load(source, AuditSettings(seed=seed), image_root, None, encoding=encoding).samples
+        )
 
     items = load(data)
     items, others = (items, load(held_out)) if held_out else split_by_image(items, held_out_share, seed)
-    warn_of_leaks(items, others)
+    check_held_out(items, others)
     make_folder(out)
     for name, samples in (("train", items), ("held_out", others)):
         rows = [_row(sample, index, name) for index, sample in enumerate(samples)]
         pq.write_table(pa.Table.from_pylist(rows), out / f"{name}.parquet")
-    write_text(out / "held_out.jsonl", "".join(json.dumps(_for_audit(sample)) + "\n" for sample in others))
+    write_text(out / "held_out.jsonl", "".join(json.dumps(as_row(sample)) + "\n" for sample in others))
     counts = {"train.parquet": len(items), "held_out.parquet": len(others), "held_out.jsonl": len(others)}
     return {str(out / name): count for name, count in counts.items()}
 
@@ -79,16 +82,3 @@ def _row(sample: Sample, index: int, split: str) -> dict[str, Any]:
             "veg": {"format_version": FORMAT_VERSION, "item": item},
         },
     }
-
-
-def _for_audit(sample: Sample) -> dict[str, Any]:
-    question = sample.question
-    paths: Sequence[str] = [photo.path for photo in question.photos]
-    asked = {
-        "image": paths,
-        "is_video": question.video,
-        "question": question.text,
-        "options": question.options,
-    }
-    own = ("id", "answer", "boxes", "answer_boxes", "box_image", "category", "subcategory", "cluster")
-    return asked | {name: getattr(sample, name) for name in own}
