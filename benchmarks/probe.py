@@ -54,7 +54,7 @@ def plain(model: Any, encoder: Encoder, found: dict[Score, Scores], batch_size: 
     for requests in batches(list(found), batch_size, lambda request: len(branches[request][0].ids)):
         rows = [branches[request][0] for request in requests]
         inputs = encoder.token_inputs(rows, "left") | encoder.pixel_inputs([v for r in rows for v in r.views])
-        taken, output = timed(model, **_on_device(model, inputs), logits_to_keep=1, use_cache=False)
+        taken, output = timed(model, **on_device(model, inputs), logits_to_keep=1, use_cache=False)
         seconds += taken
         for request, logits in zip(requests, output.logits[:, -1], strict=True):
             reading = Reading(tuple(logits[[token for (token,) in branches[request][1]]].tolist()))
@@ -65,9 +65,9 @@ def plain(model: Any, encoder: Encoder, found: dict[Score, Scores], batch_size: 
 def floor(model: Any, encoder: Encoder, rows: Sequence[Encoded], tokens: int, batch_size: int) -> float:
     seconds, views = 0.0, list(dict.fromkeys(view for row in rows for view in row.views))
     for some in batches(views, 4 * batch_size, lambda view: view.size.area):
-        seconds += timed(
-            model.base_model.get_image_features, **_on_device(model, encoder.pixel_inputs(some))
-        )[0]
+        seconds += timed(model.base_model.get_image_features, **on_device(model, encoder.pixel_inputs(some)))[
+            0
+        ]
     # Rows no longer than a conversation: one long row would attend more than the probe must.
     whole, rest = divmod(tokens, length := max(len(row.ids) for row in rows))
     sizes = [(min(batch_size, whole - start), length) for start in range(0, whole, batch_size)]
@@ -90,7 +90,7 @@ def distinct_tokens(rows: Sequence[Encoded], encoder: Encoder, image_token: int)
     return tree.size
 
 
-def _on_device(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def on_device(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {k: t.to(DEVICE, model.dtype if t.is_floating_point() else None) for k, t in inputs.items()}
 
 

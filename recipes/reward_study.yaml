@@ -1,4 +1,4 @@
-# The study of docs/study.md. It has been run as it stands, and not with a large model.
+# The study of docs/study.md. It has not been run with a large model.
 output_dir: runs/reward_study
 seeds: [0, 1, 2, 3, 4, 5]
 
@@ -10,7 +10,7 @@ starters: []
 
 # Every arm is a setting of the one trainer. The target compares `default` with `outcome_only`.
 # The rivals' weights were chosen on development scenes, for the small starters. They matter a great deal:
-# docs/study.md compares others, so tune them for your own model.
+# tune them for your own model.
 arms:
   default: {}
   outcome_only: {step_weight: 0, stop_weight: 0}

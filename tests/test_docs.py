@@ -22,7 +22,7 @@ from veg_rl.rewards.grpo.config import VegConfig
 from veg_rl.rewards.recipe.flags import RecipeConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -33,6 +33,7 @@ def blocks(page, language):
     ("page", "leaves"),
     [
         ("audit.md", "before/report.html"),
+        ("survey.md", "survey/items.jsonl"),
         ("teaching.md", "taught/adapter_config.json"),
         ("training.md", "veg/config.json"),
     ],
@@ -64,7 +65,7 @@ def test_the_audits_commands_run_on_a_small_model(veg_rl, checkpoint):
         small_dialect().with_settings(max_turn_tokens=4), shutil.copytree(checkpoint(), Path("m"))
     )
     small = {"Qwen/Qwen3-VL-8B-Instruct": "m", "vstar": write_items(Path("data"), ["uses"] * 2)}
-    for page in ("audit.md", "long-runs.md", "report.md"):
+    for page in ("audit.md", "long-runs.md", "report.md", "survey.md"):
         for words in commands(ROOT / "docs" / page):
             code, _, said = veg_rl(*(small.get(word, word) for word in words))
             assert code == 0, said

@@ -15,7 +15,7 @@ from veg_rl.files import read_json
 from veg_rl.rewards.common.progress import TIMES
 from veg_rl.study.intervals import BySeed, over_seeds, paired
 
-RECIPE = "recipe"
+RECIPE, LESSONS = "recipe", "after-lessons"
 _Measure = Callable[[Record], float]
 
 
@@ -38,6 +38,8 @@ def format_results(out: Path, arms: Mapping[str, Sequence[Path]]) -> str:
     audits = {"starter": [starter]} | {
         name: [Run.open(f / "after") for f in own] for name, own in arms.items()
     }
+    if (out / LESSONS).exists():
+        audits[LESSONS] = [Run.open(out / LESSONS)]
     summary = read_json(out / "before" / "summary.json")
     where = "on {n} items of {clusters} shops".format(**summary)
     return blocks(

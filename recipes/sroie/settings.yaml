@@ -20,15 +20,17 @@ teach: # flags of `veg-rl teach`, for the starter. Its items have a random band 
 train: # flags of recipes/grpo_veg.py, for every arm
   audit_levels: step # the verdict needs no more, and each level costs minutes of CPU
   survey_depth: 1 # the starter knows one size of crop
-  survey_items: 160
+  survey_items: 128
+  lesson_epochs: 1.2
   lesson_batch_size: 2
   lesson_learning_rate: 5.0e-4
-  max_steps: 10
+  max_steps: 15
+  needless_call_weight: 4 # a fifth of the items need no crop
   num_generations: 8
   per_device_train_batch_size: 8 # one group, which shares a row
   gradient_accumulation_steps: 4
   rollout_batch_size: 64
-  learning_rate: 1.0e-4
+  learning_rate: 5.0e-5
   lr_scheduler_type: linear
   counterfactuals: 2
   full_probe_every: 32
@@ -37,3 +39,12 @@ train: # flags of recipes/grpo_veg.py, for every arm
   logging_steps: 1
   save_steps: 5
   report_to: none
+
+arms: # how many seeds each has, and its changes to `train`. --short runs the recipe's first seed alone
+  recipe: {seeds: 3}
+  # Its steps take about as much CPU time as the recipe's survey, lessons and steps together.
+  outcome_only: {seeds: 3, survey: false, step_weight: 0, stop_weight: 0, max_steps: 31, learning_rate: 2.0e-4}
+  # Each of these leaves a part of the recipe out.
+  no_process_reward: {seeds: 1, step_weight: 0, stop_weight: 0}
+  no_branches: {seeds: 1, stop_weight: 0}
+  all_items: {seeds: 1, choose_items: false}

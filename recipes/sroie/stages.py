@@ -11,9 +11,9 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from sroie.items import write_items
-from sroie.results import RECIPE, format_results
+from sroie.results import LESSONS, RECIPE, format_results
 from veg_rl import InputError
-from veg_rl.audit import Model, report, run_survey
+from veg_rl.audit import Model, report, run_audit, run_survey
 from veg_rl.audit.runs.survey_results import needs_for
 from veg_rl.audit.store.needs import write_needs
 from veg_rl.backends.hf.precision import fastest_dtype
@@ -53,11 +53,7 @@ class Stages:
         own, changes = read_yaml(_HERE / "settings.yaml"), read_yaml(config) if config else {}
         if bad := [key for key, value in changes.items() if key not in _SECTIONS or type(value) is not dict]:
             raise InputError(f"{config}: `{bad[0]}` is not one of the sections {', '.join(_SECTIONS)}")
-        layers = own, own["short"] if short else {}, changes
-        settings = {
-            name: {key: value for layer in layers for key, value in layer.get(name, {}).items()}
-            for name in _SECTIONS
-        }
+        settings = {name: own[name] | changes.get(name, {}) for name in _SECTIONS}
         return cls(data, out, seed, settings, short, "dev" if dev else "test")
 
     def run(self) -> str:
@@ -78,6 +74,7 @@ class Stages:
                 if (self.folder(arm, repeat) / "compare.json").exists():
                     finished.setdefault(arm, []).append(self.folder(arm, repeat))
             if not self.short:
+                self.audit_lessons()
                 self.add_needs(
                     [self.out / "before", *(run / "after" for own in finished.values() for run in own)]
                 )
@@ -135,6 +132,14 @@ class Stages:
             self._borrow(self.folder(RECIPE, repeat), folder, "trained/lessons")
         run_recipe(recipe, training, model)
 
+    def audit_lessons(self) -> None:
+        """The first seed's model as GRPO gets it."""
+        if (lessons := self.out / "trained" / "lessons").exists():
+            with Model(
+                lessons, batch_size=self.settings["train"]["rollout_batch_size"], **self._shared
+            ) as model:
+                run_audit(model, self._items(self.audited), self.out / LESSONS, levels="step", seed=self.seed)
+
     def add_needs(self, audits: list[Path]) -> None:
         """Adaptiveness needs a survey of the audited items. One survey, by the starter, serves every arm."""
         items, batch = load_samples(self._items(self.audited)), self.settings["train"]["rollout_batch_size"]
@@ -142,7 +147,7 @@ class Stages:
             depth = self.settings["train"]["survey_depth"]
             run_survey(starter, items, self.out / "needs", depth=depth, seed=self.seed)
         needs = needs_for(items, self.out / "needs")
-        for folder in audits:
+        for folder in (*audits, *self.out.glob(LESSONS)):
             write_needs(folder, needs)
             report(folder)
 

@@ -61,23 +61,24 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def splits(clone, tmp_path_factory):
-    from sroie.items import Part, write_items
+    from sroie.items import write_items
 
-    write_items(clone, folder := tmp_path_factory.mktemp("items"), 0, dict.fromkeys(SPLITS, Part()))
-    return {split: load_samples(folder / f"{split}.jsonl") for split in SPLITS}
+    write_items(clone, folder := tmp_path_factory.mktemp("items"), 0, dict.fromkeys(SPLITS))
+    files = {split: [folder / f"{split}{form}.jsonl" for form in ("", "-choice")] for split in SPLITS}
+    return {split: [sample for path in own for sample in load_samples(path)] for split, own in files.items()}
 
 
 def test_a_shops_spellings_are_merged_capped_and_kept_in_one_split(splits):
     everything = [sample for own in splits.values() for sample in own]
     chain = [sample for sample in everything if sample.id < "009"]
-    assert len({s.cluster for s in chain}) == 1 and len({s.question.photo for s in chain}) == 6
+    assert len({s.cluster for s in chain}) == 1 and len({sample.id[:3] for sample in chain}) == 6
     assert len({sample.cluster for sample in everything}) == 41
     for one, other in combinations(splits.values(), 2):
         assert not {sample.cluster for sample in one} & {sample.cluster for sample in other}
 
 
 def test_every_place_of_a_total_is_recorded_and_the_labelled_one_is_called(splits, clone):
-    totals = [sample for sample in splits["teach"] if sample.category.startswith("total")]
+    totals = [sample for sample in splits["test"] if sample.category == "total" and "close" not in sample.id]
     assert {sample.free_text for sample in totals} == {True, False}
     for sample in totals:  # the page is cut 6 pixels outside the print; `1` before the amount is another
         assert sample.boxes == ((6, 206, 206, 220),) and sample.answer_boxes == (
@@ -86,6 +87,14 @@ def test_every_place_of_a_total_is_recorded_and_the_labelled_one_is_called(split
         )
         gold = sample.answer if sample.free_text else sample.question.options[sample.gold]
         assert gold == json.loads((clone / f"data/key/{sample.id[:3]}.json").read_text())["total"]
+
+
+def test_no_published_box_reaches_the_starter_or_training(splits):
+    assert not any(sample.boxes or sample.answer_boxes for sample in splits["train"])
+    pages = [sample for sample in splits["teach"] if sample.category == "total" and "close" not in sample.id]
+    assert len({sample.boxes[0].y1 for sample in pages}) == 5 and not any(s.answer_boxes for s in pages)
+    close = [sample for sample in splits["test"] if "close" in sample.id]
+    assert close and all(s.question.photo.size.height < 60 and s.answer_boxes for s in close)
 
 
 def test_the_check_of_the_options_sees_an_answer_that_stands_out(splits):
@@ -114,26 +123,35 @@ def test_a_bad_label_is_named(tmp_path):
 @pytest.mark.parametrize("short", [False, True])
 def test_the_recipe_leaves_every_stage_and_repeats_none(clone, checkpoint, tmp_path, capsys, short):
     main, out = runpy.run_path(str(RECIPES / "receipts.py"))["main"], tmp_path / "out"
+    arms = yaml.safe_load((RECIPES / "sroie/settings.yaml").read_text())["arms"]
     settings = {
-        "items": {split: {"receipts": 2, "both_forms": split != "train"} for split in SPLITS},
+        "items": dict.fromkeys(SPLITS, 2),
+        "arms": {name: own | {"seeds": 0} for name, own in arms.items()}
+        | {"recipe": {"seeds": 2}, "outcome_only": arms["outcome_only"] | {"seeds": 1, "max_steps": 1}},
         "teach": {"model": str(checkpoint("idefics3")), "max_steps": 3},
-        "train": {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2},
+        "train": {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "survey_items": 4},
     }
     (tmp_path / "small.yaml").write_text(yaml.safe_dump(settings))
     flags = ["--data", str(clone), "--out", str(out), "--config", str(tmp_path / "small.yaml")] + [
         "--short"
     ] * short
     assert main(flags) == 0
-    printed, said = capsys.readouterr()
-    assert {"taught", "before", "trained", "after", "compare.json"} <= {path.name for path in out.iterdir()}
-    assert printed == (out / "results.txt").read_text() and "On 12 items of 2 shops" in printed
-    assert ("Outcome only" in printed) == ("gets no gate: too few" in said) == (not short)
+    printed = capsys.readouterr().out
+    assert {"taught", "before", "survey", "trained", "after", "compare.json"} <= {
+        p.name for p in out.iterdir()
+    }
+    assert printed == (out / "results.txt").read_text() and "items of 2 shops" in printed
+    assert ("outcome_only" in printed) == (out / "needs").exists() == (not short)
     if not short:
-        arms = [json.loads((arm / "trained/recipe.json").read_text()) for arm in (out, out / "outcome-only")]
-        differing = {
-            name for name, value in arms[0]["training"].items() if arms[1]["training"][name] != value
-        }
-        assert differing == {"step_weight", "stop_weight"} and arms[0]["model"] == arms[1]["model"]
+        runs = out, out / "arms/recipe/seed-1", out / "arms/outcome_only/seed-0"
+        first, second, plain = (json.loads((run / "trained/recipe.json").read_text()) for run in runs)
+        assert first["model"] == second["model"] == plain["model"] and plain["survey"] is None
+        assert [name for name, value in first["training"].items() if second["training"][name] != value] == [
+            "seed"
+        ]
+        # The second seed copies the survey, and is charged for it.
+        spent = [json.loads((run / "times.json").read_text())["survey"]["cpu_seconds"] for run in runs]
+        assert spent[1] >= spent[0] > spent[2]
 
     def made():
         return {path: path.read_bytes() for kind in ("*.safetensors", "*.jsonl") for path in out.rglob(kind)}
