@@ -114,6 +114,16 @@ def test_every_kind_of_server_finds_the_boxes(tmp_path, scores, options, reading
     assert any("only its answers" in warning for warning in summary["warnings"]) == (reading == "answer")
 
 
+def test_a_model_that_answers_only_in_letters_is_read_by_them(tmp_path):
+    class InLetters(Reader):
+        def _score(self, request):
+            scores = super()._score(request)
+            return scores if len(request.continuations) > 1 else replace(scores, logprobs=(-12.0,))
+
+    summary = survey(write_pages(tmp_path, ["marked"] * 8, options=True), tmp_path / "out", InLetters())
+    assert summary["readings"] == {"gap": 8} and counts(summary)["crop"] == 8
+
+
 def test_options_are_hidden_only_where_the_question_stands_without_them():
     assert stands_alone(QUESTION)
     assert not stands_alone(replace(QUESTION, text="Which of the following is true?"))

@@ -13,9 +13,8 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.tasks import run, together
 from veg_rl.rewards.episodes.branching import Brancher
-from veg_rl.rewards.episodes.episode import Branch
 from veg_rl.rewards.episodes.settings import RewardSettings
-from veg_rl.rewards.grpo.loss import _loss_of
+from veg_rl.rewards.grpo.loss import _of_a_choice
 
 
 def said(trainer, opening):
@@ -120,14 +119,14 @@ def test_a_wrong_prior_has_a_look_branch_for_as_long_as_it_holds_and_a_call_is_l
 @pytest.mark.parametrize("lead", [-5.0, 0.0, 5.0, 10.0, 30.0])
 def test_a_policy_that_is_certain_to_call_still_gets_the_whole_gradient(lead):
     logits = torch.tensor([20.0, 20.0 + lead], requires_grad=True)  # of the answer and of the call
-    _loss_of(Branch(object(), object(), 1, 1, False), iter(logits.log_softmax(0))).backward()
+    _of_a_choice(*logits.log_softmax(0)).backward()
     calling = torch.sigmoid(torch.tensor(lead)).item()
     assert logits.grad.tolist() == approx([-calling, calling], rel=1e-3)
 
 
 def test_the_two_sided_loss_gives_to_reasoning_and_answering_in_proportion():
     logits = torch.tensor([0.0, 1.0, 2.0], requires_grad=True)  # of the answer, the call and a thought
-    _loss_of(Branch(object(), object(), 1, 1, False), iter(logits.log_softmax(0)[:2])).backward()
+    _of_a_choice(*logits.log_softmax(0)[:2]).backward()
     answer, calling, thought = (logits.grad / logits.softmax(0)).tolist()
     assert answer == approx(thought) and answer < 0 < calling
 

@@ -84,12 +84,16 @@ def test_a_miss_is_free_until_the_needed_crop_is_found():
 @pytest.mark.parametrize("need", list(Need))
 def test_answering_at_once_is_a_look_branch_only_where_a_crop_was_found(tmp_path, need):
     trainer = build(pupil(), tmp_path, tau_sat=1.0, missed_call_weight=2)  # so no belief is sure
-    episodes = trainer._make_episodes([replace(trainer._samples[0], need=need)] * 8)
+    episodes = trainer._make_episodes(
+        [replace(trainer._samples[0], need=need, boxes=(Box(0, 0, 67, 67),))] * 8
+    )
     branches = [episode.branch for episode in episodes if episode.branch]
     assert len(branches) == 8 * (need is Need.CROP)
     for branch in branches:
         worse = trainer._encoder.decode([branch.worse.row.ids[at] for at in branch.worse.targets])
         assert (branch.weight, branch.look, worse) == (2, True, "<answer>")
+        aim = trainer._encoder.decode([branch.aim.row.ids[at] for at in branch.aim.targets])
+        assert "".join(filter(str.isdigit, aim)) == "0011"  # the cell that holds the item's box
 
 
 def test_only_the_items_that_training_draws_are_surveyed_and_unknown_ones_are_dropped(samples):
@@ -99,6 +103,8 @@ def test_only_the_items_that_training_draws_are_surveyed_and_unknown_ones_are_dr
     assert {s.id for s in items_to_survey(samples[::-1], own, training, 0)} == {s.id for s in drawn}
     assert len(items_to_survey(samples, replace(own, survey_items=7), training, 0)) == 7
     assert [sample.need for sample in chosen(samples, training)] == [Need.NONE, Need.CROP] * 3
+    # Without their crops, only the items that teach never to call would remain.
+    assert chosen(few := [samples[1], *(s for s in samples if s.need is not Need.CROP)], training) == few
 
 
 @pytest.mark.parametrize(

@@ -79,12 +79,13 @@ class Searcher:
     sample: Sample
     wrong: str | None
     model: Mapping[str, Any]  # as its backend describes it
+    by_letters: bool = False  # even where the text could be read
 
     @property
     def reading(self) -> ReadingKind:
         """The text finds the evidence far more often than the letters do, so it is used where it can be."""
         question = self.sample.question
-        if is_exact(self.model) and stands_alone(question):
+        if is_exact(self.model) and stands_alone(question) and not self.by_letters:
             return "likelihood"
         return "gap" if question.options and self.model.get("scores") != "none" else "answer"
 
@@ -96,12 +97,20 @@ class Searcher:
         while crops:
             looks = yield from together(map(self.look, crops))
             search = replace(search, looks=(*search.looks, *looks))
+            if crops[0].depth == 1 and self._answers_only_in_letters(search, thresholds):
+                return (yield from replace(self, by_letters=True).search(depth, thresholds))
             lead, leader = search.leads()[0]
             if crops[0].depth == depth or (lead > LEAST_MARGIN and is_right(sample, leader.answer)):
                 break
             outer, _ = max(zip(crops, looks, strict=True), key=lambda pair: pair[1].gold)
             crops = crops_inside(outer, syntax, sample.question)
         return search
+
+    def _answers_only_in_letters(self, search: Search, thresholds: Thresholds) -> bool:
+        """A model that was trained on multiple choice may give no option's text any probability."""
+        values = (value or 0 for look in search.looks for value in (look.gold, look.wrong))
+        hidden = search.reading == "likelihood" and not self.sample.free_text
+        return hidden and max(values) < thresholds.epsilon_text
 
     def look(self, crop: Crop | None) -> Task[Look]:
         at = Trajectory()

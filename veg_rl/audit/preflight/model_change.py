@@ -55,7 +55,8 @@ class SwapCheck:
     def _movement(self, record: Record) -> Task[float]:
         if record.search:
             last = record.search.looks[-1]
-            searcher = Searcher(self.manifest.dialect, record.sample, None, self.manifest.model)
+            by_letters = record.search.reading == "gap"
+            searcher = Searcher(self.manifest.dialect, record.sample, None, self.manifest.model, by_letters)
             return abs((yield from searcher.look(last.crop)).gold - last.gold)
         sample, tool, dialect = record.sample, record.arms["tool"], self.manifest.dialect
         if self.work.recordings:

@@ -24,7 +24,7 @@ from veg_rl.data.items import check_held_out
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, validating, write_json
 from veg_rl.models.encoders import make_encoder
-from veg_rl.nouns import Need, Sample
+from veg_rl.nouns import Sample
 from veg_rl.rewards.common.output_folder import OF_THE_SURVEY, claimed, keep_earlier_loss, training_identity
 from veg_rl.rewards.common.progress import show_progress, timed
 from veg_rl.rewards.common.starter import Starter
@@ -170,7 +170,9 @@ class _Run:
 
     def teach(self, items: list[Sample]) -> Starter:
         """The model that GRPO starts from."""
-        if not (self._recipe.lesson_epochs and any(sample.need is Need.CROP for sample in items)):
+        if self._recipe.survey and not surveying.is_telling(items) and self._training.process_index == 0:
+            log.warning("The survey found too few crops to teach from, so GRPO takes every surveyed item.")
+        if not (self._recipe.lesson_epochs and surveying.is_telling(items)):
             return self.starter
         if self._training.resume_from_checkpoint and not (self.trained / "lessons").exists():
             return self.starter  # that checkpoint's weights would replace what they taught

@@ -1,8 +1,8 @@
 """What the recipe does with a survey: which items it surveys, which it keeps, and the lessons before GRPO."""
 
-import logging
 import math
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields, replace
@@ -25,8 +25,6 @@ from veg_rl.rewards.teaching.course import run_course
 from veg_rl.rewards.teaching.settings import DEFAULTS, LessonConfig, TeachConfig
 from veg_rl.rewards.teaching.teachers import Teacher
 from veg_rl.seeds import seed_for
-
-log = logging.getLogger(__name__)
 
 # The lessons run on the same devices, in the same precision and with the same sharding as GRPO.
 _AS_IN_GRPO = (
@@ -53,13 +51,20 @@ def items_to_survey(
     return [sample for sample in items if sample.id in ids]
 
 
+def is_telling(items: Sequence[Sample]) -> bool:
+    """Whether the survey found a crop for most of the items that the model does not know.
+
+    Otherwise those that need no crop would be most of what is taught, and would teach never to call.
+    """
+    needs = Counter(sample.need for sample in items)
+    return needs[Need.CROP] >= max(needs[Need.UNKNOWN], 1)
+
+
 def chosen(items: Sequence[Sample], training: VegConfig) -> list[Sample]:
     """Those that teach where to look, or that there is no need to. On the rest, rollouts all fail."""
     kept = [sample for sample in items if sample.need is not Need.UNKNOWN]
-    if len(kept) < training.generation_batch_size // training.num_generations:
-        log.warning("The survey placed too few items to fill a batch, so training takes all %d.", len(items))
-        return list(items)
-    return kept
+    fills_a_batch = len(kept) >= training.generation_batch_size // training.num_generations
+    return kept if fills_a_batch and is_telling(items) else list(items)
 
 
 def reasons(audit: Path) -> bool:
