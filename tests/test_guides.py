@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import scouts
-from scripted import small_dialect, write_items
+from scripted import small_dialect, write_held_out, write_items
 from servers import serving
 from test_docs import ROOT, commands
 
@@ -49,7 +49,7 @@ def test_auditing(follow, checkpoint):
 def test_training(follow, checkpoint):
     items = write_items(Path("data"), ["uses"] * 2)
     replaced = {"Qwen/Qwen3-VL-4B-Instruct": small_model(checkpoint, 64), "1000000": 1024}
-    replaced |= {"items.jsonl": items, "held-out.jsonl": items}
+    replaced |= {"items.jsonl": items, "held-out.jsonl": write_held_out(Path("held"))}
     follow("train.md", replaced, {"teach": "--max-steps 1", RECIPE: SHORT})
     assert all(Path("runs", run, "adapter_config.json").exists() for run in ("taught", "veg", "outcome"))
 
@@ -58,6 +58,7 @@ def test_gating(follow, monkeypatch, caplog):
     async def stop_once_it_serves(server, _):
         return server.started
 
+    monkeypatch.setattr("veg_rl.audit.figures.trust._pixels_ignored", lambda _: ())  # the scripted model does
     monkeypatch.setattr("uvicorn.Server.on_tick", stop_once_it_serves)
     monkeypatch.setitem(serve_gate.__kwdefaults__, "port", 0)
     remember_dialect(scouts.DIALECT, Path())

@@ -137,7 +137,7 @@ def test_guards_of_a_clean_model(summary):
     assert values(placebo, "calibrated", "calibrated_correct", "calibrated_wrong") == approx([0, 0.4, 0])
     assert summary["guards"]["readout"] == approx(
         {"mass": 1, "agreement": 1, "expected_agreement": 1, "ok": True}
-        | {"readings": 10 + 12 * 4, "missing": 0, "bounded": 0, "slack": 0}
+        | {"readings": 10 + 12 * 4, "missing": 0, "bounded": 0, "slack": 0, "text_in_reach": None}
     )
 
 
@@ -218,7 +218,8 @@ def test_the_direct_arm_differs_only_in_its_prompt(samples, tmp_path):
 
 
 def test_warnings_for_a_weak_readout_and_one_gold_letter(samples, tmp_path):
-    summary = audit(Planted(mass=0.1), [replace(s, answer="A") for s in samples], tmp_path)
+    first, kept = [replace(s, answer="A") for s in samples], AuditSettings(shuffle_options=False)
+    summary = run_audit(Planted(mass=0.1), first, tmp_path, kept, dialect=small_dialect())
     assert not summary["guards"]["readout"]["ok"]
     text = " ".join(summary["warnings"])
     assert "Only 10% of the probability" in text and "gold answer is A in 10 of 10" in text

@@ -33,14 +33,14 @@ def audit(tmp_path):
     return audit
 
 
-def test_a_second_call_of_the_same_turn_was_not_made_after_saturation(build):
+def test_a_second_call_of_the_same_turn_is_judged_after_the_first_ones_crop(build):
     trainer = build(
         [[call(CONVINCING) + call(USELESS), RIGHT], [RIGHT], [RIGHT], [RIGHT]], full_probe_every=1
     )
     episode = rolled_out(trainer)["episodes"][0]
-    assert episode.call_credit(trainer.args, group_solved=True) == approx([0.7, -0.05])
+    assert episode.call_credit(trainer.args, group_solved=True) == approx([0.7, -0.2])
     diagnosis = episode.diagnosis
-    assert (diagnosis.poer, diagnosis.wasted, diagnosis.group) == (0, 1, Group.CALIBRATED)
+    assert (diagnosis.poer, diagnosis.wasted, diagnosis.group) == (0.5, 1, Group.MODE2)
 
 
 def test_gold_crops_are_not_held_against_the_model(audit):

@@ -156,14 +156,14 @@ def test_a_change_of_mean_resamples_both_runs_together():
     assert change_of_mean([("a", 1), ("b", 3)], [("a", None)], 0) == MISSING
 
 
-def test_every_figure_is_on_the_items_that_all_runs_finished(runs, tmp_path):
+def test_each_run_is_paired_with_the_first_alone(runs, tmp_path):
     (cut,) = copies(runs[2:], tmp_path, "cut")
     lines = (cut / "records.jsonl").read_text().splitlines(keepends=True)
     (cut / "records.jsonl").write_text("".join(line for line in lines if '"knows ' not in line))
     result = compare(*runs[:2], cut)
-    assert [run["summary"]["n"] for run in result["runs"]] == [6] * 3
-    assert result["runs"][1]["comparison"]["groups"]["calibrated"]["change"] == approx(4 / 6)
-    assert result["warnings"] == ["Only the 6 of 10 items that all runs finished are compared."]
+    assert [run["summary"]["n"] for run in result["runs"]] == [10, 10, 6]
+    assert result["runs"][1]["comparison"]["groups"] == compare(*runs[:2])["groups"]
+    assert "is unfinished" in result["warnings"][0] and "Only the 6 of 10 items" in result["warnings"][1]
     unfinished = ["unfinished" in " ".join(run["summary"]["warnings"]) for run in result["runs"]]
     assert unfinished == [False, False, True]
 

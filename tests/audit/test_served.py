@@ -52,10 +52,10 @@ def warnings(summary):
 def test_gold_always_first_is_warned_of_and_a_shuffle_brings_chance(audit, tmp_path):
     data = rewritten(write_items(tmp_path / "data", ["guesses"] * 40), lambda row: {"answer": "A"})
     says_a = Fixed(zooms_then(lambda chat: "<answer>A</answer>"))
-    summary, _ = audit(says_a, data, "--levels", "policy")
+    summary, _ = audit(says_a, data, "--levels", "policy", "--no-shuffle-options")
     assert summary["policy"]["acc_tool"] == 1 and "gold answer is A in 40 of 40" in warnings(summary)
 
-    summary, server = audit(says_a, data, "--shuffle-options", out="shuffled")
+    summary, server = audit(says_a, data, out="shuffled")
     low, high = summary["policy"]["acc_tool_ci"]
     assert low < 0.25 < high < 0.5 and "gold answer is A" not in warnings(summary)
     orders = {}
@@ -75,7 +75,7 @@ def test_gold_always_first_is_warned_of_and_a_shuffle_brings_chance(audit, tmp_p
 def test_neither_a_substring_nor_a_failed_parse_is_right(audit, tmp_path, reply, unparsed):
     data = rewritten(write_items(tmp_path / "data", ["never"] * 20), lambda row: {"answer": "B"})
     for seed in (0, 1):
-        summary, _ = audit(Fixed(lambda chat: reply), data, "--seed", seed, out=seed)
+        summary, _ = audit(Fixed(lambda chat: reply), data, "--seed", seed, "--no-shuffle-options", out=seed)
         assert {(arm["acc"], arm["unparsed"]) for arm in summary["arms"].values()} == {(0, unparsed)}
 
 

@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file
 from scholars import ocr
-from scripted import small_dialect, write_items
+from scripted import small_dialect, write_held_out, write_items
 
 from veg_rl.agent.loading import REMEMBERED, remember_dialect
 from veg_rl.agent.prompts import answer_slot, conversation
@@ -108,9 +108,8 @@ def test_it_is_taught_and_then_trained_with_lora_on_both_kinds_of_attention(chec
     (tmp_path / "own.py").write_text(
         "def parity(completion_ids, **_): return [sum(c) % 7 for c in completion_ids]"
     )
-    flags = (
-        f"--model_name_or_path {tmp_path}/taught --dataset_name {items} --audit_dataset {items} --max_steps 2"
-    )
+    flags = f"--model_name_or_path {tmp_path}/taught --dataset_name {items} --max_steps 2"
+    flags += f" --audit_dataset {write_held_out(tmp_path / 'held')}"
     flags += f" --output_dir {tmp_path}/veg --reward_funcs {tmp_path}/own.py:parity --max_completion_length 8"
     flags += " --num_generations 4 --per_device_train_batch_size 4 --audit_levels step --report_to none"
     assert recipe.main(flags.split()) == 0

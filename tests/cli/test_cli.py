@@ -31,7 +31,12 @@ def model(checkpoint, tmp_path):
 @pytest.fixture
 def audit(veg_rl, model, tmp_path):
     data = write_items(tmp_path / "data", ["uses"] * 3)
-    return lambda *more: veg_rl("audit", "--model", model, "--data", data, "--out", "run", *more)
+
+    def audit(*more):
+        items = () if "--data" in more else ("--data", data)  # it may be given only once
+        return veg_rl("audit", "--model", model, *items, "--out", "run", *more)
+
+    return audit
 
 
 def test_an_audit_of_a_real_checkpoint_leaves_the_documented_folder(audit, veg_rl, tmp_path):
@@ -135,9 +140,12 @@ def test_compare_exits_0_only_for_improved(veg_rl, tmp_path):
     for name, model, calls in (("a", Planted(), 12), ("b", stops, 12), ("c", stops, 5)):
         run_audit(model, data, name, AuditSettings(levels="step"), dialect=small_dialect(), max_calls=calls)
     for runs, expected in (("ab", (0, "improved")), ("ba", (1, "not_improved"))):
-        code, out, _ = veg_rl("compare", *runs, "--json")
+        code, out, _ = veg_rl("compare", *runs, "--json", "--accuracy-margin", 0.25)
         assert (code, json.loads(out)["verdict"]) == expected
-    assert [veg_rl("compare", *words)[0] for words in (["a", "c"], ["a", "c", "--force"], ["a", "data"])] == [
+    assert [
+        veg_rl("compare", *words, "--accuracy-margin", 0.25)[0]
+        for words in (["a", "c"], ["a", "c", "--force"], ["a", "data"])
+    ] == [
         2,
         0,
         2,

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
-from agents import TOOLS as ZOOM
-from agents import asking
+from agents import OFFER, asking
 from PIL import Image
 from proxies import proxying
 from pytest import approx
@@ -77,7 +76,7 @@ def test_the_proxy_judges_a_question_with_several_images(gate):
     with serving(ServedScout()) as upstream, proxying(gate, upstream.url) as url:
         reply = httpx.post(
             f"{url}/v1/chat/completions",
-            json={"model": "scout", "messages": [message], "tools": ZOOM},
+            json={"model": "scout", "messages": [message], **OFFER},
             trust_env=False,
         )
     assert reply.headers["x-veg-gate-decision"] == "answer"

@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
-from agents import TOOLS, asking, converse, picture
+from agents import OFFER, TOOLS, asking, converse, picture
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -60,7 +60,7 @@ def chain(gate, kind="vllm", model=None, proxy=(), **server):
 
 
 def chat(client, *messages, headers=None, **fields):
-    body = {"model": "scout", "messages": list(messages), "tools": TOOLS, **fields}
+    body = {"model": "scout", "messages": list(messages), **({} if "tools" in fields else OFFER), **fields}
     return client.post("/v1/chat/completions", json=body, headers=headers)
 
 
@@ -162,9 +162,11 @@ def test_the_last_checkpoint_is_read_again_only_for_another_client_and_the_decis
 def test_an_answer_is_a_whole_reply_and_costs_one_token(gate):
     with chain(gate) as (client, upstream):
         create = official(client).chat.completions.create
-        reply = create(model="scout", messages=[KNOWN], stop=["</answer>"])
+        reply = create(model="scout", messages=[KNOWN], stop=["</answer>"], **OFFER)
         chunks = list(
-            create(model="scout", messages=[KNOWN], stream=True, stream_options={"include_usage": True})
+            create(
+                model="scout", messages=[KNOWN], stream=True, stream_options={"include_usage": True}, **OFFER
+            )
         )
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("<answer>B", "stop")
     assert (reply.id, reply.novel, reply.usage.completion_tokens) == ("reply", 7, 1)
@@ -221,9 +223,10 @@ def test_shadow_mode_only_logs_and_no_log_holds_a_key_or_content(gate, caplog, m
     with chain(gate, proxy={"shadow": True}, key="another") as (client, upstream):
         assert chat(client, KNOWN).status_code == 401  # whose message quotes the key
         upstream.key = "upstream-secret"
-        response = chat(client, KNOWN, model="other")
+        response = chat(client, KNOWN)
+        chat(client, KNOWN, model="other")
     assert response.headers["x-veg-gate-decision"] == "would-answer" and "tool_call" in response.text
-    assert "decision=would-answer score=" in caplog.text and "not for 'other'" in caplog.text
+    assert "decision=would-answer score=" in caplog.text and "requests for 'other' pass" in caplog.text
     assert not re.search("secret|base64|way", caplog.text)
 
 
@@ -420,7 +423,6 @@ def test_an_open_proxy_must_be_meant(gate, veg_rl):
         ({}, {"model": "alias"}, "other_model"),
         ({"tools": None}, {}, "no_tool"),
         ({"tools": [{"type": "function", "function": {"name": "weather"}}]}, {}, "no_tool"),
-        ({"tool_choice": "none"}, {}, "no_tool"),
     ],
 )
 def test_it_answers_only_what_it_was_fitted_for(gate, fields, proxy, reason):

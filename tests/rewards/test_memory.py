@@ -135,7 +135,10 @@ def test_the_kl_term_pulls_towards_the_model_that_training_began_with(kind, plai
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
 def test_each_qwen_trains_on_its_own_samples(family, tmp_path):
-    assert recipe(recipe_flags(pupil(family), tmp_path, "--max_steps 2 --logging_steps 1")) == 0
+    assert (
+        recipe(recipe_flags(pupil(family), tmp_path, "--max_steps 2 --logging_steps 1 --full_probe_every 1"))
+        == 0
+    )
     logs = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"][:2]
     assert all(log["veg/calls"] > 0 and log["veg/scored"] > 0 for log in logs)
     before, after = saved_weights(pupil(family)), saved_weights(tmp_path)

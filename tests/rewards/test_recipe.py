@@ -89,6 +89,7 @@ def test_the_demo_ends_with_a_gate_that_the_command_measures_alike(demo, tmp_pat
         "demo.pipeline._GATE_BUDGET": 0.9,
     }.items():
         monkeypatch.setattr(f"veg_rl.{name}", value)
+    monkeypatch.setattr("veg_rl.audit.figures.trust._at_chance", lambda _: ())  # so short a teaching is
     figures = pipeline._gate(folder, 5)
     assert "The gate saves" in pipeline.format_demo(
         {"comparison": read(demo / "compare.json"), "gate": figures}
@@ -143,15 +144,14 @@ def test_an_adapter_is_audited_on_items_split_off(flags, tmp_path):
     assert first_readings[0] != pytest.approx(first_readings[1], abs=1e-4)
 
 
-def test_a_users_reward_is_trained_on_and_a_leak_is_named_once_before_the_audit(
-    flags, demo, tmp_path, capsys
-):
+def test_a_users_reward_is_trained_on_and_its_risk_is_named_once(flags, demo, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("def seven(completions, **_): return [7.0] * len(completions)")
-    more = ["--reward_funcs", f"{tmp_path / 'mine.py'}:seven", "--audit_dataset", str(demo / "train.jsonl")]
+    more = ["--reward_funcs", f"{tmp_path / 'mine.py'}:seven", "--audit_dataset", str(demo / "test.jsonl")]
     assert recipe([*flags, *more, "--audit_limit", "2", "--audit_steps", "2"]) == 0
     said = capsys.readouterr().err
-    assert said.count("show a training image") == said.count("can outrank") == 1
-    assert said.index("show a training image") < said.index("Auditing the model before")
+    assert said.count("can outrank") == 1 and said.index("can outrank") < said.index(
+        "Auditing the model before"
+    )
     logs = read(tmp_path / "out/trainer_state.json")["log_history"][0]
     assert logs["rewards/seven/mean"] == 7 and "audit/accuracy" in logs
     assert read(tmp_path / "out/recipe.json")["reward_funcs"] == more[1:2]
@@ -202,6 +202,8 @@ def test_each_shipped_recipe_parses_and_says_if_it_has_run(path):
 def test_bad_input_exits_2_before_any_work(flags, more, cause, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.yaml").write_text("sede: 1")
+    if "--dataset_name" in more:  # it may be given only once
+        flags = flags[: (at := flags.index("--dataset_name"))] + flags[at + 2 :]
     assert recipe([*flags, *more]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message and not (tmp_path / "out").exists()

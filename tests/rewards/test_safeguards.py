@@ -41,8 +41,8 @@ def test_a_step_whose_gradient_is_not_finite_is_skipped(tmp_path, caplog):
 
 def test_a_weight_that_gets_no_gradient_is_an_error(tmp_path, capsys):
     trainer = build(pupil(), tmp_path / "one")
-    trainer.model.register_parameter("forgotten", torch.nn.Parameter(torch.zeros(1)))
-    with pytest.raises(InputError, match="get no gradient, such as forgotten"):
+    trainer.model.get_decoder().register_parameter("forgotten", torch.nn.Parameter(torch.zeros(1)))
+    with pytest.raises(InputError, match=r"get no gradient, such as .*forgotten"):
         trainer.train()
     assert (
         recipe(recipe_flags(pupil(), tmp_path / "two", "--use_peft --lora_target_modules q_proj lm_head"))

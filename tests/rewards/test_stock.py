@@ -143,13 +143,9 @@ def test_the_documented_example_runs_and_samples_no_placeholder(loaded, tmp_path
 def test_the_rewards_are_those_worked_by_hand(build, planted):
     got = scored(build())
     assert (got.outcome, got.format) == ([1, 1, 1, 0], [1, 1, 1, 1])
-    assert got.veg == approx(
-        [0.4 - 0.05, 0, 0.7 - 0.05, -0.05]
-    )  # two calls of one turn: neither is saturated
+    assert got.veg == approx([0.4 - 0.05, 0, 0.7 - 0.2, -0.05])  # the second of one turn's calls is saturated
     names = ("outcome", "format", "credit", "calls", "scored", "mean_veg", "calibrated", "no_call")
-    assert [got.logs[f"veg/{name}"] for name in names] == approx(
-        [0.75, 1, 0.2375, 1.25, 1, 1.78 / 5, 0.75, 0.25]
-    )
+    assert [got.logs[f"veg/{name}"] for name in names] == approx([0.75, 1, 0.2, 1.25, 1, 1.78 / 5, 0.5, 0.25])
 
 
 def test_a_search_is_free_only_in_a_group_that_nobody_solved(build, planted, sample):

@@ -291,7 +291,8 @@ def test_bad_input_is_refused_by_name(veg_rl, pupil, tmp_path, flags, message):
     Path("bare.jsonl").write_text(json.dumps(row | {"boxes": []}))
     Path("two.jsonl").write_text(json.dumps(row | {"boxes": [MARK_BOX] * 2}))
     Path("code.yaml").write_text("allow-code: true")
-    code, _, said = veg_rl("teach", "--model", pupil(), "--data", "items.jsonl", "--out", "m", *flags.split())
+    flags += "" if "--data" in flags else " --data items.jsonl"
+    code, _, said = veg_rl("teach", "--model", pupil(), "--out", "m", *flags.split())
     assert code == 2 and message in said
 
 

@@ -9,7 +9,7 @@ import training
 from pytest import approx
 from safetensors.torch import load_file
 from scholars import AT_MARK, named, with_search
-from scripted import call, make_samples, small_dialect
+from scripted import call, make_samples, small_dialect, write_held_out
 from training import RIGHT, USELESS, rolled_out, update
 
 from veg_rl.agent.loading import REMEMBERED, remember_dialect
@@ -88,9 +88,8 @@ def test_qwen3_5_learns_two_tools_and_then_trains_with_them(checkpoint, tmp_path
         **settings,
     )
 
-    flags = (
-        f"--model_name_or_path {tmp_path}/taught --dataset_name {items} --audit_dataset {items} --max_steps 2"
-    )
+    flags = f"--model_name_or_path {tmp_path}/taught --dataset_name {items} --max_steps 2"
+    flags += f" --audit_dataset {write_held_out(tmp_path / 'held')}"
     flags += f" --output_dir {tmp_path}/veg --tool {TOOLS[0]} --logging_steps 1"
     flags += " --temperature 0.7 --learning_rate 1e-4"
     flags += " --num_generations 4 --per_device_train_batch_size 4 --audit_levels step --report_to none"

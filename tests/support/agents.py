@@ -8,6 +8,7 @@ import re
 from PIL import Image
 
 TOOLS = [{"type": "function", "function": {"name": "image_zoom_in_tool", "parameters": {"type": "object"}}}]
+OFFER = {"tools": TOOLS, "tool_choice": "none"}  # so a server with no parser of calls takes the tools
 
 
 def picture(image):
@@ -26,7 +27,10 @@ def converse(client, model, image, question, stream, **request):
     messages, headers = [asking(question, image)], []
     for _ in range(6):
         raw = client.chat.completions.with_raw_response.create(
-            model=model, messages=messages, stream=stream, **{"tools": TOOLS} | request
+            model=model,
+            messages=messages,
+            stream=stream,
+            **request if "tools" in request else OFFER | request,
         )
         headers.append(raw.headers)
         pieces = (

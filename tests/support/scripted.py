@@ -57,6 +57,13 @@ def write_items(folder, kinds):
     return folder / "items.jsonl"
 
 
+def write_held_out(folder):
+    """Two items whose images no test trains on."""
+    path = write_items(folder, ["uses"] * 42)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[-2:]))
+    return path
+
+
 def make_samples(folder, kinds):
     return load_samples(write_items(folder, kinds))
 

@@ -16,13 +16,13 @@ _MANY = 0.1  # a share of rollouts or calls that is too large to pass over
 def with_warnings(run: Run, summary: Summary) -> Summary:
     warnings = [
         *bias_warning(summary),
+        *(flaw.why for flaw in summary.flaws if flaw.kind != "failures"),  # the first warning tells of those
         *_about_items(run, summary.images, summary.clusters or summary.images),
         *_about_free_text(run),
         *_about_rollouts(run, summary),
         *_about_tools(run, summary),
         *_about_the_dialect(run),
         *_about_readings(summary),
-        *(flaw.why for flaw in summary.flaws if flaw.kind != "failures"),  # the first warning tells of those
     ]
     return summary.model_copy(update={"warnings": warnings})
 

@@ -55,7 +55,8 @@ class Conversations:
                 recordings.append(self._recording(each, row))
             except InputError as error:
                 raise InputError(f"{row.where}: {error}") from None
-        self._doubts.settle()
+        if self._doubts.settle():
+            raise InputError("an answer is both a letter and another option's text; write the letter as (A)")
         return noting_images(recordings)
 
     def _recording(self, given: Any, row: Row) -> Recording:
@@ -80,10 +81,11 @@ class Conversations:
         parts = take_apart(prompt) if own["options"] else None
         text = own["question"] or (parts.question if parts else prompt)
         row = replace(row, cells={"question": text, "options": own["options"], "answer": own["answer"]})
-        text, options, answer = read_question(row, Tally())
+        text, options, answer, others = read_question(row, Tally())
         question = Question(first, text, options, tuple(more), video and bool(more))
-        sample = Sample(_name(question) if own["id"] is None else str(own["id"]), question, answer)
-        self._doubts.see(row, sample)
+        name = _name(question) if own["id"] is None else str(own["id"])
+        sample = Sample(name, question, answer, other_answers=others)
+        self._doubts.see(row, sample, 0)
         if own["question"]:
             return transcript.about(sample)
         recording = transcript.about(sample, asks=True)

@@ -99,7 +99,7 @@ class History:
             dialect.video.tool in text for turn in turns for text in turn
         )
         prompts = [message.lines for message in messages if message.role in ("system", "developer", "user")]
-        offered = body.get("tool_choice") != "none" and (bool(turns) or _offers(dialect, body, prompts))
+        offered = bool(turns) or _offers(dialect, body, prompts)
         sizes = tuple(map(_size, images))
         return cls(body, parts.options if parts else (), sizes, turns, starts, video, offered)
 

@@ -1,5 +1,6 @@
 """The parser that reads our settings together with TRL's, and the settings that choose a dialect."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -46,19 +47,18 @@ class _Parser(TrlParser):
 def read_config(path: Path, kinds: Sequence[type], *more_texts: str) -> dict[str, Any]:
     """A YAML file's settings, each as the same flag would give it."""
     actions = {action.dest: action for action in reversed(_Parser(kinds)._actions)}
-    settings = read_settings(path, {*more_texts, *(name for name, own in actions.items() if own.type is str)})
+    # The words of each field's annotation, such as `str` and `None`.
+    types = {own.name: set(re.findall(r"\w+", str(own.type))) for kind in kinds for own in fields(kind)}
+    texts = (name for name, words in types.items() if "str" in words and "bool" not in words)
+    settings = read_settings(path, {*more_texts, *texts})
     for name, value in settings.items():
         if (action := actions.get(name.replace("-", "_"))) is None:
             continue
-        if value is None and isinstance(action.default, float | int) and not _may_be_none(kinds, action.dest):
+        if value is None and isinstance(action.default, float | int) and "None" not in types[action.dest]:
             raise InputError(f"{path}: `{name}` must have a value; leave the line out for the default")
         if action.nargs == "+" and not isinstance(value, list | None):
             settings[name] = [value]
     return settings
-
-
-def _may_be_none(kinds: Sequence[type], name: str) -> bool:
-    return any("None" in str(own.type) for kind in kinds for own in fields(kind) if own.name == name)
 
 
 def parse_flags(

@@ -1,12 +1,14 @@
 """Checks of each step's gradient: that it is finite, and that it reaches every weight that is to learn."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from veg_rl.backends.checkpoint import under_adapter
+from veg_rl.backends.hf.features import tower_weights
 from veg_rl.errors import BackendError, InputError
 
 log = logging.getLogger(__name__)
@@ -25,13 +27,7 @@ class GradientCheck(TrainerCallback):
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if self._first:
             self._first = False
-            # A batch need not reach every expert of a mixture.
-            if idle := [
-                name for name, weight in trained.items() if weight.grad is None and "expert" not in name
-            ]:
-                raise InputError(
-                    f"{len(idle)} of the weights to train get no gradient, such as {idle[0]}; leave them out"
-                )
+            _check_reach(trained, {id(weight) for weight in tower_weights(under_adapter(model))})
         gradients = [weight.grad for weight in trained.values() if weight.grad is not None]
         if self._accelerator.scaler is not None or all_finite(gradients, self._accelerator):
             self._in_a_row = 0  # float16's scaler skips such steps itself
@@ -46,6 +42,18 @@ class GradientCheck(TrainerCallback):
             log.warning(
                 "Step %d is skipped, as its gradient is not finite. Skipped so far: %d.", step, self._skipped
             )
+
+
+def _check_reach(trained: Mapping[str, torch.Tensor], tower: Container[int]) -> None:
+    """A batch need not reach every expert, and LLaVA does not use its vision encoder's last layer."""
+    seeing = any(weight.grad is not None for weight in trained.values() if id(weight) in tower)
+    excused = {
+        name for name, weight in trained.items() if "expert" in name or (seeing and id(weight) in tower)
+    }
+    if idle := [name for name, weight in trained.items() if weight.grad is None and name not in excused]:
+        raise InputError(
+            f"{len(idle)} of the weights to train get no gradient, such as {idle[0]}; leave them out"
+        )
 
 
 def all_finite(tensors: Iterable[torch.Tensor], accelerator: Any) -> bool:

@@ -109,6 +109,9 @@ class SavingTrainer(Trainer):
             group.update(own)
         if hasattr(self.lr_scheduler, "base_lrs"):
             self.lr_scheduler.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
+            self.lr_scheduler._last_lr = [
+                group["lr"] for group in self.optimizer.param_groups
+            ]  # it is logged
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self.state.global_step >= self.state.max_steps:  # a finished run would take another step on resume

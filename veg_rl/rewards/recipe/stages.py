@@ -22,7 +22,7 @@ from veg_rl.audit.store.workload import Workload
 from veg_rl.data import fingerprint, split_by_image
 from veg_rl.data.items import check_held_out
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, validating, write_json
+from veg_rl.files import check_writable, read_json, validating, write_json
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Sample
 from veg_rl.rewards.common.output_folder import OF_THE_SURVEY, claimed, keep_earlier_loss, training_identity
@@ -151,6 +151,10 @@ class _Run:
         if all(sample.need for sample in self.items):
             return self.items
         seed = self._audits.settings.seed
+        # A survey that has begun keeps its items, though the batch may since have been made smaller.
+        if recipe.survey_items is None and (begun := self.audits / "survey" / "run.json").exists():
+            recipe = replace(recipe, survey_items=read_json(begun)["items"]["count"])
+        training.distributed_state.wait_for_everyone()
         items = surveying.items_to_survey(self.items, recipe, training, seed)
         thresholds = training.thresholds()
         settings = AuditSettings(seed=seed, tau_sat=thresholds.tau_sat, tau_sat_text=thresholds.tau_sat_text)
