@@ -98,7 +98,8 @@ def read_settings(path: Path, texts: Collection[str]) -> dict[str, Any]:
     YAML itself reads the model `2.10` as 2.1, and the strategy `no` as false.
     """
     settings = read_yaml(path)
-    for key, node in yaml.compose(read_text(path), _SafeLoader).value:
+    document = yaml.compose(read_text(path), _SafeLoader)
+    for key, node in document.value if document else ():
         if not isinstance(node, yaml.ScalarNode) or key.value not in settings:
             continue
         if not node.value and node.style is None:

@@ -64,8 +64,8 @@ def _levels(title: str, audits: Mapping[str, Sequence[Run]], arms: Mapping[str, 
             RATE(fmean(map(_right, records))),
             COUNT(fmean(map(_calls, records))),
             RATE(fmean(map(_needless, records))),
-            RATE(aim and aim.first_crop_hits.value),
-            RATE(when and when.score.value),
+            RATE(aim.first_crop_hits.value if aim else None),
+            RATE(when.score.value if when else None),
             " ".join(read_json(folder / "compare.json")["verdict"] for folder in folders),
         ]
 
@@ -106,8 +106,11 @@ def _by_kind(runs: Sequence[Run], dialect: Dialect) -> Table:
 
     def row(name: str, own: Sequence[Record]) -> list[Cell]:
         aim, when = against_fixed(own, dialect), adaptiveness(own)
-        hits = (RATE(aim and aim.first_crop_hits.value), RATE(aim and aim.fixed_crop_hits.value))
-        return [name, *hits, POINTS(aim and aim.lead), RATE(when and when.score)]
+        hits = (
+            RATE(aim.first_crop_hits.value if aim else None),
+            RATE(aim.fixed_crop_hits.value if aim else None),
+        )
+        return [name, *hits, POINTS(aim.lead if aim else None), RATE(when.score if when else None)]
 
     header = ["", "Aim %", "Best fixed band %", "Lead, points", "Adaptiveness"]
     return Table("The recipe's seeds together, by question", header, [row(*kind) for kind in kinds.items()])

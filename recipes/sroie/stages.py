@@ -104,7 +104,7 @@ class Stages:
         write_json(self.out / "receipts.json", {"format_version": _FORMAT_VERSION, **identity})
 
     def teach(self) -> None:
-        settings = (
+        settings: dict[str, Any] = (
             self._shared | {"dialect": _HERE / "dialect.yaml", "seed": self.seed} | self.settings["teach"]
         )
         teach(data=self._items("teach"), out=self.out / "taught", **settings)

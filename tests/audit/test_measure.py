@@ -91,7 +91,7 @@ def test_a_batch_goes_straight_into_the_credit(photo):
     found = measure_batch(
         Planted(), ({"messages": each, "answer": "north"} for each in siblings), dialect=DIALECT
     )
-    assert (found[1].vegs, found[1].malformed, found[2].saturated) == ([None], [True], [False, False])
+    assert (found[1].vegs, found[1].malformed, found[2].saturated) == ([None], [True], [False, True])
     credits = [
         m.by_turn(
             step_credit(
@@ -100,8 +100,8 @@ def test_a_batch_goes_straight_into_the_credit(photo):
         )
         for m in found
     ]
-    assert credits == [[0.7, -0.2, 0], [-0.05, 0], [approx(0.7 - 0.05), 0], [-0.05]]
-    assert turn_advantages(credits)[0][0] == approx(0.5 - (0.5 - 0.05 + 0.65 - 0.05) / 4)
+    assert credits == [[0.7, -0.2, 0], [-0.05, 0], [approx(0.7 - 0.2), 0], [-0.05]]
+    assert turn_advantages(credits)[0][0] == approx(0.5 - (0.5 - 0.05 + 0.5 - 0.05) / 4)
 
 
 def test_siblings_share_their_readings_even_with_copies_of_the_image(photo):

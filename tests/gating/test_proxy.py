@@ -322,10 +322,10 @@ def test_a_client_that_hangs_up_during_the_reading_starts_no_generation(gate):
 def test_clients_at_once_get_their_own_replies(gate):
     with chain(gate) as (client, _), ThreadPoolExecutor(8) as threads:
         replies = threads.map(
-            lambda n: chat(client, asking(f"knows {n % 4} way?{LISTED}"), model=str(n)), range(32)
+            lambda n: chat(client, asking(f"knows {n % 4} way?{LISTED}"), model=f"{n}/scout"), range(32)
         )
         found = [(r.json()["model"], r.json()["choices"][0]["message"]["content"][8]) for r in replies]
-    assert found == [(str(n), "ABCD"[n % 4]) for n in range(32)]
+    assert found == [(f"{n}/scout", "ABCD"[n % 4]) for n in range(32)]
 
 
 def test_the_command_listens_on_loopback_and_finishes_its_streams_on_sigterm(gate):

@@ -97,6 +97,6 @@ def test_qwen3_5_learns_two_tools_and_then_trains_with_them(checkpoint, tmp_path
     logs = json.loads((tmp_path / "veg" / "trainer_state.json").read_text())["log_history"][0]
     assert logs["veg/ocr/calls"] > 0 and logs["veg/image_zoom_in_tool/calls"] > 0
     after = json.loads((tmp_path / "veg" / "after" / "summary.json").read_text())["step"]["by_tool"]
-    assert {name: own["scored"] for name, own in after.items()} == {"image_zoom_in_tool": 1, "ocr": 1}
+    assert {name: own["scored"] for name, own in after.items()} == {"image_zoom_in_tool": 2, "ocr": 2}
     taught, trained = (load_file(tmp_path / name / "model.safetensors") for name in ("taught", "veg"))
     assert any(not trained[name].equal(taught[name]) for name in taught if "in_proj_qkv" in name)

@@ -1,8 +1,8 @@
 """The parser that reads our settings together with TRL's, and the settings that choose a dialect."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -47,18 +47,22 @@ class _Parser(TrlParser):
 def read_config(path: Path, kinds: Sequence[type], *more_texts: str) -> dict[str, Any]:
     """A YAML file's settings, each as the same flag would give it."""
     actions = {action.dest: action for action in reversed(_Parser(kinds)._actions)}
-    # The words of each field's annotation, such as `str` and `None`.
-    types = {own.name: set(re.findall(r"\w+", str(own.type))) for kind in kinds for own in fields(kind)}
-    texts = (name for name, words in types.items() if "str" in words and "bool" not in words)
+    texts = (name for name, own in actions.items() if own.type is str or own.choices)
     settings = read_settings(path, {*more_texts, *texts})
+    optional = {name for kind in kinds for base in kind.__mro__ for name in _optional_in(base)}
     for name, value in settings.items():
         if (action := actions.get(name.replace("-", "_"))) is None:
             continue
-        if value is None and isinstance(action.default, float | int) and "None" not in types[action.dest]:
+        if value is None and isinstance(action.default, float | int) and action.dest not in optional:
             raise InputError(f"{path}: `{name}` must have a value; leave the line out for the default")
         if action.nargs == "+" and not isinstance(value, list | None):
             settings[name] = [value]
     return settings
+
+
+def _optional_in(kind: type) -> list[str]:
+    """From the annotations, because the parser strips `None` from the types of a dataclass's fields."""
+    return [name for name, annotation in get_annotations(kind).items() if "None" in str(annotation)]
 
 
 def parse_flags(

@@ -21,7 +21,9 @@ def timed(folder: Path, stage: str, *, main: bool = True) -> Iterator[None]:
     yield
     if main:
         spent = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
-        times = read_json(folder / TIMES) if (folder / TIMES).exists() else {"format_version": 1}
+        times: dict[str, Any] = (
+            read_json(folder / TIMES) if (folder / TIMES).exists() else {"format_version": 1}
+        )
         times[stage] = {
             name: round(own + times.get(stage, {}).get(name, 0), 1) for name, own in spent.items()
         }

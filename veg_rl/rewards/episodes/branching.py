@@ -56,7 +56,7 @@ class Brancher:
             if found[0] is Belief.UNSURE and self.settings.missed_call_weight:
                 found[0], weights[0] = Belief.WRONG, self.settings.missed_call_weight
         if not any(weights):
-            return aim and Branch(None, None, 0.0, 0, False, aim)
+            return Branch(None, None, 0.0, 0, False, aim) if aim else None
         ((choice, belief),) = random.Random(seed).choices(list(zip(choices, found, strict=True)), weights)
         should_call = belief is Belief.WRONG
         better = self._opening(episode, choice, call=should_call) if choice.called != should_call else None
