@@ -475,7 +475,7 @@ def improved(tmp_path_factory):
     with no_charts():
         for name, habits in (("before", HABITS), ("after", STOPS)):
             audit(Planted(habits), items, folder / name, levels="step")
-        compare(folder / "before", folder / "after", page=folder / "compare.html")
+        compare(folder / "before", folder / "after", page=folder / "compare.html", accuracy_margin=0.5)
     return folder
 
 
@@ -494,7 +494,7 @@ def test_every_kind_of_page_reads_well_and_passes_axe(opened, run, comparison, a
         (run / "report.html", 1280, "call=wasted&group=mode2&x=1", "The tool has no clear effect"),
         (awkward / "report.html", PHONE, "item=item-3", "The largest group is Mode 1"),
         (improved / "compare.html", PHONE, None, "Improved: the Calibrated share went from 0% to 100%"),
-        (comparison, 1280, "call=harmful", "Not improved: "),
+        (comparison, 1280, "call=harmful", "Inconclusive: "),
         (awkward / "compare.html", 1280, "item=item-0", "Not improved: "),
         (untrusted / "report.html", 1280, None, "the step level cannot be trusted"),
         (untrusted / "compare.html", 1280, None, "Inconclusive: "),

@@ -51,8 +51,8 @@ def findings(summary: SurveySummary) -> list[str]:
     ]
     if counts["unknown"]:
         found.append(
-            f"On {counted(counts['unknown'], 'item')} no crop helped. The model cannot read them, or their "
-            "gold answers are wrong. The page lists them."
+            f"On {counted(counts['unknown'], 'item')} no crop helped. The model cannot read them, is right "
+            "without being sure, or has been given wrong gold answers. The page lists them."
         )
     return found
 
