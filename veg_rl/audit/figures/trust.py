@@ -25,7 +25,7 @@ def flaws_of(run: Run) -> list[Flaw]:
         "unfinished": _unfinished(run),
         "one_letter": _one_letter(run),
         "chance": _at_chance(run),
-        "pixels_ignored": _pixels_ignored(run),
+        "pixels_ignored": pixels_ignored(run),
         "readout": Readout.of(diagnoses, manifest.dialect.decoding.temperature).problems,
     }
     return [Flaw.model_validate({"kind": kind, "why": why}) for kind, own in found.items() for why in own]
@@ -59,7 +59,7 @@ def _at_chance(run: Run) -> Iterator[str]:
         )
 
 
-def _pixels_ignored(run: Run) -> Iterator[str]:
+def pixels_ignored(run: Run) -> Iterator[str]:
     """Even a model that ignores its crops scores other pixels a bit differently.
 
     A function may return the same for two regions, so only results with other pixels count.

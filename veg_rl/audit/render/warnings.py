@@ -8,7 +8,7 @@ from veg_rl.audit.figures.schema import Summary
 from veg_rl.audit.render.tables import COUNT, GAP, POINTS, RATE, SHORT_NAMES, counted
 from veg_rl.audit.store.folder import Run
 
-_FEW_CLUSTERS, _FEW_ITEMS = 30, 10
+_FEW_CLUSTERS = 30
 _QUOTED = 160  # characters
 _MANY = 0.1  # a share of rollouts or calls that is too large to pass over
 

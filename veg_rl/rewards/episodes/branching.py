@@ -75,10 +75,9 @@ class Brancher:
         dialect, sample = self.dialect, episode.sample
         call, _ = call_at(dialect, sample.question, sample.boxes[0], 0, image=sample.box_image)
         said = (choice.reasoning,) if choice.reasoning else ()
-        before = self._context(episode, 0).then(Message("assistant", said))
-        row = self.encoder.encode(
-            self._context(episode, 0).then(Message("assistant", (*said, choice.rest + call)))
-        )
+        context = self._context(episode, 0)
+        before = context.then(Message("assistant", said))
+        row = self.encoder.encode(context.then(Message("assistant", (*said, choice.rest + call))))
         span = range(len(self.encoder.encode(before).ids), len(row.ids))
         return Opening(row, tuple(coordinates_in(dialect, self.encoder, row, span)))
 
