@@ -58,7 +58,7 @@ def test_gating(follow, monkeypatch, caplog):
     async def stop_once_it_serves(server, _):
         return server.started
 
-    monkeypatch.setattr("veg_rl.audit.figures.trust._pixels_ignored", lambda _: ())  # the scripted model does
+    monkeypatch.setattr("veg_rl.audit.figures.trust.pixels_ignored", lambda _: ())  # the scripted model does
     monkeypatch.setattr("uvicorn.Server.on_tick", stop_once_it_serves)
     monkeypatch.setitem(serve_gate.__kwdefaults__, "port", 0)
     remember_dialect(scouts.DIALECT, Path())

@@ -88,7 +88,7 @@ def test_images_that_are_dropped_without_a_word_are_found_too(audit):
 def test_failures_of_long_rollouts_are_said_first_with_ranges_and_stop_a_verdict(
     audit, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("veg_rl.audit.figures.trust._pixels_ignored", lambda _: ())  # the scripted model does
+    monkeypatch.setattr("veg_rl.audit.figures.trust.pixels_ignored", lambda _: ())  # the scripted model does
     kinds = ["long", "never"] * 10
     with serving(Speaker(habits=LONG), "chat") as server:
         whole = audit(server, kinds, "whole")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from veg_rl.audit.figures import trust
 from veg_rl.audit.figures.comparison import compared, paired
 from veg_rl.audit.figures.schema import ComparedRun, ManyRuns, Summary
 from veg_rl.audit.figures.summary import summarise
-from veg_rl.audit.figures.trust import pixels_ignored
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render.warnings import with_warnings
 from veg_rl.audit.settings import Thresholds
@@ -164,8 +164,8 @@ def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> lis
         manifest = run.manifest
         if not manifest.probed:
             raise InputError(f"{run.folder} has no step level, which the verdict needs")
-        if not force and (blind := next(pixels_ignored(run), None)):
-            raise InputError(f"{run.folder} cannot be compared. {blind}")
+        if not force and (blind := list(trust.pixels_ignored(run))):
+            raise InputError(f"{run.folder} cannot be compared. {blind[0]}")
         # In 16 bits, two engines or devices round differently enough to move a rollout between groups.
         coarse = ("backend", "device") if manifest.model.get("dtype") not in (None, "float32") else ()
         return {
