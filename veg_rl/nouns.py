@@ -34,6 +34,10 @@ class Question:
     def letters(self) -> tuple[str, ...]:
         return tuple(ascii_uppercase[: len(self.options)])
 
+    def spelt(self, answer: str) -> str:
+        """The text of the option with that letter. Any other answer is its own text."""
+        return dict(zip(self.letters, self.options, strict=True)).get(answer, answer)
+
 
 class Need(StrEnum):
     """What a survey found that an item needs."""

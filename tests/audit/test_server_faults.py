@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from pytest import approx
@@ -131,6 +132,21 @@ def test_a_filtered_reply_is_an_error_and_one_arms_errors_are_a_bias(audit, reas
         summary = audit(server)
     assert summary["errors"] == 5 and reason in " ".join(summary["warnings"])
     assert summary["failures"]["differences"][0] == "5 failed in the blank arm, and 0 in the tool arm"
+
+
+def test_a_filter_that_blocks_the_first_item_fails_only_that_item(tmp_path):
+    first, *others = make_samples(tmp_path / "data", KINDS)
+    first = replace(first, question=replace(first.question, text=f"{first.question.text} Blocked."))
+
+    def filters_it(chat, reply):
+        if "Blocked." in chat.text:
+            reply["choices"] = [{"message": {"content": None}, "finish_reason": "content_filter"}]
+        return reply
+
+    with serving(Speaker(), "chat", tamper=filters_it) as server:
+        options = {"base_url": server.url, "dialect": small_dialect(), "levels": "step"}
+        assert run_audit("m", [first, *others], tmp_path / "run", **options)["n"] == 9
+    assert [record.sample.id for record in Run.open(tmp_path / "run").failures] == [first.id]
 
 
 @pytest.mark.parametrize(

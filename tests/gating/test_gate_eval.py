@@ -20,11 +20,11 @@ from veg_rl import BackendError, InputError
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import calls_at, rollout
 from veg_rl.agent.tasks import run
-from veg_rl.audit import Model
+from veg_rl.audit import Model, run_audit
 from veg_rl.audit.figures.stats import ratio
 from veg_rl.audit.preflight.checks import example
 from veg_rl.data import load_samples
-from veg_rl.gating import Gate, GatedAgent, evaluate_gate, format_evaluation
+from veg_rl.gating import Gate, GatedAgent, evaluate_gate, format_evaluation, train_gate
 from veg_rl.gating.measure.tokens import cost
 from veg_rl.images import Box
 from veg_rl.nouns import Turn
@@ -103,6 +103,31 @@ def test_images_that_it_was_fitted_on_are_refused_under_any_name_or_format(gate,
     with pytest.raises(InputError, match="images of 2 of the 40 items, such as 'item-1000'"):
         evaluate_gate(gate, model, items)
     assert not model.requests
+
+
+def test_other_images_of_the_clusters_that_it_was_fitted_on_are_refused(tmp_path, items):
+    def in_shops(path):
+        return [replace(s, cluster=f"shop {index}") for index, s in enumerate(load_samples(path))]
+
+    fitting = in_shops(write_items(tmp_path / "items", MIX * 44))
+    run_audit(Scout(), fitting, tmp_path / "run", dialect=scouts.DIALECT, levels="step", skip_check=True)
+    gate = train_gate(tmp_path / "run", tmp_path / "gate", budget=0.05)
+    with pytest.raises(InputError, match="clusters of 40 of the 40 items, such as 'shop 0'"):
+        evaluate_gate(gate, Scout(), in_shops(items))
+
+
+def test_a_gate_holds_no_path_of_this_machine(tmp_path):
+    run = scouts.audited(tmp_path, MIX * 44, Scout(str(tmp_path / "exp/checkpoint-9")))
+    train_gate(run, tmp_path / "gate", budget=0.05)
+    text = (tmp_path / "gate/gate.json").read_text()
+    assert '"exp/checkpoint-9"' in text and tmp_path.name not in text
+
+
+def test_an_agent_answers_for_another_model_only_when_forced(gate, items):
+    asked = items.with_name("1000.png"), "knows 0 way?", OPTIONS
+    with pytest.raises(InputError, match=r"trained for scout, not for other\. .*force=True"):
+        GatedAgent(gate, Scout("other")).ask(*asked)
+    assert GatedAgent(gate, Scout("other"), force=True).ask(*asked).stopped
 
 
 def test_another_model_or_dialect_is_warned_of(gate, items, caplog):

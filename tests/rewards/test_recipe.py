@@ -18,6 +18,7 @@ from veg_rl.cli.recipe import main as recipe
 from veg_rl.demo import pipeline, starter
 from veg_rl.files import read_yaml
 from veg_rl.rewards.recipe.flags import parse_settings
+from veg_rl.rewards.teaching import teach
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_veg.py"
 # The YAML that is not named after a script of its own.
@@ -70,6 +71,12 @@ def test_the_demo_leaves_what_it_promises(demo):
     assert any(not torch.equal(before[name], after[name]) for name in before)
     assert read(demo / "before/summary.json")["mean_calls"] > 0
     assert read(demo / "compare.json")["n"] == 12
+
+
+def test_teach_takes_the_demos_starter_and_items_with_no_flags(demo, tmp_path):
+    result = teach(demo / "starter", demo / "train.jsonl", tmp_path)
+    logs = read(tmp_path / "trainer_state.json")["log_history"]
+    assert result["steps"] == 5 and [entry["failed"] for entry in logs if "failed" in entry] == [0]
 
 
 def test_the_demo_again_repeats_no_work(demo, capsys):

@@ -78,6 +78,14 @@ def test_a_users_function_grades_the_audits_as_it_grades_training(tmp_path):
     assert json.loads((tmp_path / "out/compare.json").read_text())["checks"]["accuracy"]["after"] == 1
 
 
+def test_a_users_function_grades_the_survey_too(tmp_path):
+    (tmp_path / "mine.py").write_text("def harsh(completions, **_):\n    return [0] * len(completions)\n")
+    more = f"--reward_funcs {tmp_path}/mine.py:harsh --correct_by harsh --max_steps 1 --audit_limit 2"
+    assert recipe(recipe_flags(pupil(), tmp_path, f"{more} --survey true --survey_items 8")) == 0
+    summary = json.loads((tmp_path / "survey/summary.json").read_text())
+    assert summary["accuracy"]["best_crop_raw"] == 0 and summary["needs"]["none"]["count"] == 0
+
+
 def test_an_unsupported_trl_is_named_before_any_work(monkeypatch):
     from veg_rl.rewards import versions
 

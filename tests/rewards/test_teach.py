@@ -22,6 +22,7 @@ from veg_rl.agent.prompts import answer_slot, as_answers, conversation
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import run
 from veg_rl.audit import AuditSettings
+from veg_rl.audit.store.recordings import Transcript
 from veg_rl.audit.store.workload import Workload
 from veg_rl.backends.checkpoint import Checkpoint
 from veg_rl.backends.hf.backend import TransformersBackend
@@ -151,6 +152,20 @@ def test_the_update_is_that_of_plain_cross_entropy(pupil, items, tmp_path, famil
     )
     assert result["losses"] == [approx(loss.item(), rel=1e-4)]
     assert (weights(start) - weights(out) - gradient).norm() < 1e-3 * gradient.norm()
+
+
+def test_a_turn_with_reasoning_is_taught_as_the_chat_template_writes_it(checkpoint, sample):
+    dialect, processor = small_dialect("qwen3.5"), tiny.load(checkpoint("qwen3_5"))[1]
+    said = {"role": "assistant", "reasoning_content": "It is north.", "content": "<answer>A</answer>"}
+    messages = [{"role": "user", "content": sample.question.text}, said]
+    work = Workload(None, None, [sample], AuditSettings(), {sample.id: Transcript.of(messages).about(sample)})
+    (lesson,) = run(
+        None, Teacher(dialect, work, LessonConfig(direct_share=0)).lessons(sample, random.Random(0))
+    )
+    encoder = make_encoder(processor, dialect)
+    ours = encoder.decode(written(dialect, encoder, lesson)[0].row.ids)
+    theirs = processor.apply_chat_template(messages, tokenize=False)
+    assert ours.rpartition("assistant\n")[2] == theirs.rpartition("assistant\n")[2].removesuffix("\n")
 
 
 def test_the_shares_are_settings_and_a_miss_shows_no_answer(sample):

@@ -139,6 +139,15 @@ def two_arms(planted, tmp_path):
     return plan
 
 
+def test_with_no_arm_named_default_each_is_held_against_the_first(planted, tmp_path):
+    Plan(output_dir=tmp_path, seeds=[0, 1], arms={"veg": {}, "grpo": {}}).claim()
+    for name, arm in (("veg", "default"), ("grpo", "quits")):
+        shutil.copytree(planted / arm, tmp_path / name)
+    study = report_study(tmp_path)
+    assert study["arms"]["grpo"]["minus_default"]["accuracy"] == approx(-1 / 3)
+    assert study["arms"]["veg"]["minus_default"] is None and "Minus veg" in format_study(study)
+
+
 def test_the_figures_are_the_planted_ones(study):
     names = ["accuracy", "calls", "random_crop_loss", "no_call", "mode1", "mode2", "calibrated"]
     names += ["hard_accuracy", "hard_calls"]

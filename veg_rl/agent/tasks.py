@@ -17,12 +17,14 @@ from veg_rl.protocol import (
     Failure,
     FindLookAlike,
     Generate,
+    Judge,
     Output,
     Region,
     Reply,
     Request,
     Score,
     Scores,
+    Verdict,
 )
 
 T = TypeVar("T")
@@ -39,6 +41,8 @@ def ask(requests: Sequence[FindLookAlike]) -> Task[Sequence[Region]]: ...
 def ask(requests: Sequence[Generate]) -> Task[Sequence[Completion]]: ...
 @overload
 def ask(requests: Sequence[Score]) -> Task[Sequence[Scores]]: ...
+@overload
+def ask(requests: Sequence[Judge]) -> Task[Sequence[Verdict]]: ...
 def ask(requests: Sequence[Request]) -> Task[Sequence[Any]]:
     """The replies, or ItemFailed if any request failed."""
     replies = yield requests

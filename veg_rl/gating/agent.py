@@ -45,7 +45,8 @@ class Response:
 class GatedAgent:
     """`model` and the keywords are as for `run_audit`. The model loads or connects on first use.
 
-    The default dialect is the gate's, unless the gate was trained for another model and this one has its own.
+    The default dialect is the gate's. A gate's budget holds only for the model that it was fitted for, so
+    another is refused, unless `force` is set. That model then speaks its own dialect, if it has one.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class GatedAgent:
         wording: str | Path | None = None,
         tools: GivenTools | None = None,
         allow_code: bool = False,
+        force: bool = False,
         **options: Any,
     ) -> None:
         self.gate = Gate.load(gate)
@@ -72,7 +74,7 @@ class GatedAgent:
             opened = held.enter_context(closing(OpenServices(services, self.dialect)))
             self.services: Services = opened.handlers
             self._held = held.pop_all()
-        self._checked = False
+        self._checked, self._force = False, force
         self.warnings: list[str] = []
 
     def __enter__(self) -> Self:
@@ -117,5 +119,10 @@ class GatedAgent:
         if not self._checked:
             if (described := backend.describe()).get("scores") == "none":
                 raise InputError("the server gives no log-probabilities, which a gate needs")
+            if not self._force and (why := self.gate.other_model(described)):
+                raise InputError(
+                    f"{why} Fit a gate for this model, or measure this one on it with `veg-rl gate eval` "
+                    "and then give force=True"
+                )
             self._checked, self.warnings = True, self.gate.mismatches(described, self.dialect)
         return backend

@@ -111,12 +111,16 @@ class Gate(Stored):
     def is_for(self, model: Mapping[str, Any]) -> bool:
         return same_model(self.model, model)
 
+    def other_model(self, model: Mapping[str, Any]) -> str | None:
+        """A sentence that says so, if the gate was fitted for another model."""
+        other = "other weights of that name" if model["name"] == self.model["name"] else model["name"]
+        return (
+            None if self.is_for(model) else f"The gate was trained for {self.model['name']}, not for {other}."
+        )
+
     def mismatches(self, model: Mapping[str, Any], dialect: Dialect) -> list[str]:
         """Why its budget may not hold for this model and dialect. Each is also logged as a warning."""
-        found = []
-        if not self.is_for(model):
-            other = "other weights of that name" if model["name"] == self.model["name"] else model["name"]
-            found.append(f"The gate was trained for {self.model['name']}, not for {other}.")
+        found = list(filter(None, [self.other_model(model)]))
         if changed := dialect_changes(self.dialect, dialect):
             found.append(f"The dialect differs from the gate's in {', '.join(changed[:3])}.")
         warnings = [f"{text} Its budget may not hold." for text in found]

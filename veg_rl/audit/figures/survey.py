@@ -10,7 +10,16 @@ from veg_rl.audit.figures.schema import Figures, Part
 from veg_rl.audit.figures.stats import Estimate, difference, share
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.bank import Crop
-from veg_rl.audit.levels.search import LEAST_MARGIN, Look, ReadingKind, Search, gives, is_right, knows
+from veg_rl.audit.levels.search import (
+    LEAST_MARGIN,
+    Look,
+    ReadingKind,
+    Search,
+    Target,
+    gives,
+    is_right,
+    is_sure,
+)
 from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.audit.store.needs import Finding
@@ -80,7 +89,8 @@ def findings(records: Sequence[Record], thresholds: Thresholds) -> dict[str, Fin
     question have one. Lessons learn such boxes sooner.
     """
     needed = margins(records)
-    known = {r.sample.id for r in records if knows(r.sample, _search(r).looks[0], thresholds, r.accepted)}
+    priors = ((record, _search(record).looks[0]) for record in records)
+    known = {r.sample.id for r, prior in priors if is_sure(r.sample, prior, thresholds) and _right(r, prior)}
     helping = {r.sample.id: _helping(_search(r), needed) for r in records if r.sample.id not in known}
 
     def nearly_best(sample: Sample) -> dict[tuple[object, ...], Crop]:
@@ -101,17 +111,21 @@ def findings(records: Sequence[Record], thresholds: Thresholds) -> dict[str, Fin
 
 def _helping(search: Search, needed: Mapping[ReadingKind, float]) -> list[tuple[Crop, float]]:
     """The crops that help, best first, each with how far it reads behind the best."""
-    leads = search.leads()
-    # A letter's gap can rise a long way and leave a wrong option ahead.
-    if (
-        not leads
-        or leads[0][0] <= needed[search.reading]
-        or (search.reading == "gap" and leads[0][1].gold <= 0)
-    ):
+    if not _gets_a_box(search, "gold", needed):
         return []
+    leads = search.leads()
     lead, best = leads[0]
     behind = ((look.crop, (best.gold - look.gold) / lead) for _, look in leads)
     return [(crop, share) for crop, share in behind if crop and share <= _GOOD]
+
+
+def _gets_a_box(search: Search, target: Target, needed: Mapping[ReadingKind, float]) -> bool:
+    if not (leads := search.leads(target)):
+        return False
+    lead, look = leads[0]
+    # A letter's gap can rise a long way and leave another option ahead.
+    ahead = search.reading != "gap" or getattr(look, target) > 0
+    return ahead and lead > needed.get(search.reading, LEAST_MARGIN)
 
 
 def _place(crop: Crop, sample: Sample) -> tuple[int, ...]:
@@ -120,11 +134,10 @@ def _place(crop: Crop, sample: Sample) -> tuple[int, ...]:
     return crop.image, *(round(_PLACE_STEPS * value / size[at % 2]) for at, value in enumerate(crop.box))
 
 
-def summarise_survey(run: Run, thresholds: Thresholds) -> SurveySummary:
+def summarise_survey(run: Run, thresholds: Thresholds, found: Mapping[str, Finding]) -> SurveySummary:
     records = run.records
     if not records:
         raise InputError(f"{run.folder} holds no finished item")
-    found = findings(records, thresholds)
     lucky = dict(_cross_fitted(records, _gets_a_lucky_box))
     fixed = dict(_cross_fitted(records, _right_with_a_fixed_crop))
 
@@ -231,11 +244,7 @@ def _gets_a_lucky_box(others: Sequence[Record]) -> _Score:
     needed = margins(others)
 
     def score(record: Record) -> float | None:
-        if not (leads := _wrong_leads(search := _search(record))):
-            return None
-        lead, look = leads[0]
-        ahead = search.reading != "gap" or (look.wrong or 0) > 0
-        return lead > needed.get(search.reading, LEAST_MARGIN) and ahead
+        return _gets_a_box(search, "wrong", needed) if _wrong_leads(search := _search(record)) else None
 
     return score
 
@@ -273,7 +282,8 @@ def _shows(sample: Sample, image: int, box: Box) -> bool:
 
 
 def _right(record: Record, look: Look) -> bool:
-    return is_right(record.sample, look.answer, record.accepted)
+    """A judge's verdict, or that of a user's function, overrules matching."""
+    return record.verdicts.get(look.answer or "", is_right(record.sample, look.answer))
 
 
 def _wrong_leads(search: Search) -> list[tuple[float, Look]]:

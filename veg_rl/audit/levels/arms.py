@@ -1,11 +1,13 @@
 """The audit of one item: a rollout for each arm, and the probe."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from veg_rl.agent.dialect import Dialect
+from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.rollout import always, calls_at, observed, rollout
-from veg_rl.agent.tasks import Task, together
+from veg_rl.agent.tasks import Task, ask, together
 from veg_rl.audit.levels.corruptions import corrupting
 from veg_rl.audit.levels.guesses import guess
 from veg_rl.audit.levels.look_alikes import look_alike
@@ -14,7 +16,7 @@ from veg_rl.audit.levels.search import Search
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.settings import AuditSettings, Corruption, Thresholds
 from veg_rl.errors import BackendError
-from veg_rl.nouns import Ending, Sample, Trajectory
+from veg_rl.nouns import Ending, Sample, Trajectory, Turn
 from veg_rl.protocol import Failure, Grade, Judge, Verdict
 from veg_rl.seeds import seed_for
 
@@ -169,18 +171,26 @@ def _or_error(arm: Task[Arm]) -> Task[Arm | str]:
         return str(error)
 
 
-def graded(record: Record) -> Task[Record]:
-    """Ask the user's function about each rollout."""
-    sample, arms = record.sample, {}
-    for name, arm in record.arms.items():
-        rollouts = filter(None, (arm.trajectory, arm.forced))
-        replies = yield [
-            Grade(sample.question.text, sample.answer, r.answer or "", sample, r) for r in rollouts
-        ]
-        if failure := next((reply for reply in replies if isinstance(reply, Failure)), None):
-            return replace(record, error=f"the judge failed: {failure.error}")
-        arms[name] = replace(arm, grades=tuple(reply == Verdict(True) for reply in replies))
-    return replace(record, arms=arms, error=None) if arms else record
+def graded(record: Record, dialect: Dialect) -> Task[Record]:
+    """Ask the user's function about each rollout, or about each answer that a survey met."""
+    sample, looks = record.sample, record.search.looks if record.search else ()
+
+    def grades(rollouts: Iterable[Trajectory]) -> Task[tuple[bool, ...]]:
+        asked = [Grade(sample.question.text, sample.answer, r.answer or "", sample, r) for r in rollouts]
+        return tuple(verdict.correct for verdict in (yield from ask(asked)))
+
+    def saying(answer: str) -> Trajectory:
+        text = dialect.answer.prefix + as_answers(dialect, answer)[0] + dialect.answer.suffix
+        return Trajectory((Turn(text),), (), Ending.ANSWERED, answer)
+
+    arms, answers = {}, sorted({look.answer for look in looks if look.answer})
+    try:
+        for name, arm in record.arms.items():
+            arms[name] = replace(arm, grades=(yield from grades(filter(None, (arm.trajectory, arm.forced)))))
+        verdicts = dict(zip(answers, (yield from grades(map(saying, answers))), strict=True))
+    except BackendError as error:
+        return replace(record, error=f"the judge failed: {error}")
+    return replace(record, arms=arms, verdicts=verdicts, error=None) if arms or looks else record
 
 
 def judged(record: Record) -> Task[Record]:

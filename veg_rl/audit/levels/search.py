@@ -93,7 +93,8 @@ class Searcher:
         """From coarse to fine, until the model is right with no crop, or because of one."""
         sample, syntax = self.sample, self.dialect.call
         search = Search(self.reading, self.wrong, ((yield from self.look(None)),))
-        crops = [] if knows(sample, search.looks[0], thresholds) else first_crops(syntax, sample.question)
+        knows = is_sure(sample, search.looks[0], thresholds) and is_right(sample, search.looks[0].answer)
+        crops = [] if knows else first_crops(syntax, sample.question)
         while crops:
             looks = yield from together(map(self.look, crops))
             search = replace(search, looks=(*search.looks, *looks))
@@ -138,8 +139,7 @@ class Searcher:
         """Of the gold text and of the wrong one, with any options hidden."""
         question = self.sample.question
         slot = Probe(self.dialect, replace(question, options=()), at).slot(at)
-        spelt = dict(zip(question.letters, question.options, strict=True))
-        texts = [spelt.get(answer, answer) for answer in (self.sample.answer, self.wrong) if answer]
+        texts = [question.spelt(answer) for answer in (self.sample.answer, self.wrong) if answer]
         found = yield from together(read(as_answers(self.dialect, text), [slot]) for text in texts)
         gold, *wrong = (_likelihood(reading) for (reading,) in found)
         return gold, next(iter(wrong), None)
@@ -182,8 +182,8 @@ def stands_alone(question: Question) -> bool:
     )
 
 
-def is_right(sample: Sample, answer: str | None, accepted: Sequence[str] = ()) -> bool:
-    return sample.solved_by(Trajectory(answer=answer), accepted)
+def is_right(sample: Sample, answer: str | None) -> bool:
+    return sample.solved_by(Trajectory(answer=answer))
 
 
 def gives(sample: Sample, wrong: str, answer: str | None) -> bool:
@@ -191,10 +191,9 @@ def gives(sample: Sample, wrong: str, answer: str | None) -> bool:
     return is_right(replace(sample, answer=wrong, other_answers=()), answer)
 
 
-def knows(sample: Sample, prior: Look, thresholds: Thresholds, accepted: Sequence[str] = ()) -> bool:
-    """Whether the model is sure and right with no crop."""
-    sure = thresholds.of(free_text=sample.free_text).saturated(prior.sureness or 0.0)
-    return sure and is_right(sample, prior.answer, accepted)
+def is_sure(sample: Sample, prior: Look, thresholds: Thresholds) -> bool:
+    """Whether the model is sure of its own answer with no crop."""
+    return thresholds.of(free_text=sample.free_text).saturated(prior.sureness or 0.0)
 
 
 def wrong_answers(samples: Sequence[Sample], seed: int) -> dict[str, str]:

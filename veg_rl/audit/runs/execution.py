@@ -121,7 +121,7 @@ def _task(
         record = yield from audit_item(dialect, sample, settings, exact=exact, can_force=manifest.can_force)
     if not manifest.judge:
         return record
-    return (yield from (graded if "function" in manifest.judge else judged)(record))
+    return (yield from graded(record, dialect) if "function" in manifest.judge else judged(record))
 
 
 def _usage(backend: Backend) -> Mapping[str, int | None]:

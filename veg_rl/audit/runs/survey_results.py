@@ -22,7 +22,8 @@ from veg_rl.nouns import Sample
 def write_results(run: Run, thresholds: Thresholds, page_mb: int, image_root: Path | None) -> dict[str, Any]:
     from veg_rl.audit.render.pages.survey_page import write_survey
 
-    summary, found = with_warnings(summarise_survey(run, thresholds)), findings(run.records, thresholds)
+    found = findings(run.records, thresholds)
+    summary = with_warnings(summarise_survey(run, thresholds, found))
     write_json(run.folder / "summary.json", figures := summary.as_json())
     relative = partial(os.path.relpath, start=run.folder.resolve())
     rows = (as_row(as_found(r.sample, found[r.sample.id]), relative) for r in run.records)

@@ -74,7 +74,7 @@ def evaluate_gate(
 
     tools = Functions(options.get("tools")).describe()
     with ExitStack() as opened:
-        agent = opened.enter_context(GatedAgent(gate, model, **ChainMap(*of_agent)))
+        agent = opened.enter_context(GatedAgent(gate, model, **ChainMap({"force": True}, *of_agent)))
         judge = OpenServices(ServiceSettings(judge_url=judge_url, judge_model=judge_model), None)
         services = {**agent.services, **opened.enter_context(closing(judge)).handlers}
         backend = agent.backend(work.samples[0].question)

@@ -162,7 +162,7 @@ class _Run:
         context = Forecast.of(items, self._dialect, encoder).context_needed(self.starter.checkpoint.config)
         searching = SurveySettings(depth=recipe.survey_depth)
         surveys = replace(
-            self._audits, samples=items, settings=settings, context=context, grading=None, searching=searching
+            self._audits, samples=items, settings=settings, context=context, searching=searching
         )
         surveys.run("survey", self.starter.checkpoint.name)
         if training.process_index == 0:

@@ -48,7 +48,6 @@ def _card(record: Record, finding: Finding) -> dict[str, Any]:
     sample, search = record.sample, record.search
     assert search is not None
     question, photo = sample.question, sample.question.photos[finding.image]
-    spelt = dict(zip(question.letters, question.options, strict=True))
     prior, best = search.looks[0], search.leads()[0][1] if finding.crops else search.best()
     scale = min(1, _SIDE / max(photo.size))
     given = (sample.answer_boxes or sample.boxes) if sample.box_image == finding.image else ()
@@ -56,10 +55,10 @@ def _card(record: Record, finding: Finding) -> dict[str, Any]:
         "id": sample.id,
         "need": finding.need,
         "question": question.text,
-        "gold": spelt.get(sample.answer, sample.answer),
+        "gold": question.spelt(sample.answer),
         "reading": search.reading,
-        "without": (spelt.get(prior.answer or "", prior.answer), prior.gold),
-        "with": (spelt.get(best.answer or "", best.answer), best.gold) if best.crop else None,
+        "without": (prior.answer and question.spelt(prior.answer), prior.gold),
+        "with": (best.answer and question.spelt(best.answer), best.gold) if best.crop else None,
         "view": View(photo, photo.box, photo.size),
         "width": round(scale * photo.size.width),
         "boxes": [("call", _place(box, photo.size)) for box in finding.crops[:1]]
