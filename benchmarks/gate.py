@@ -23,7 +23,7 @@ from veg_rl.demo.hard.scenes import make_hard_scenes
 from veg_rl.demo.scenes import Scene, make_scenes
 from veg_rl.demo.starter import teach_starter
 from veg_rl.gating import evaluate_gate, format_evaluation, format_gate, train_gate
-from veg_rl.gating.measure.tables import RULE_NAMES
+from veg_rl.gating.evaluation.tables import RULE_NAMES
 
 BUDGET, FITTING, MEASURING = 0.01, 2000, 500
 Draw = Callable[[Path, str, int, int], Sequence[Scene]]

@@ -7,7 +7,7 @@ See docs/paper.md. The same command again resumes.
 
 from pathlib import Path
 
-from veg_rl.cli.paper import main
+from veg_rl.cli.experiments import paper
 
 if __name__ == "__main__":
-    raise SystemExit(main(Path(__file__).with_suffix(".yaml")))
+    raise SystemExit(paper(Path(__file__).with_suffix(".yaml")))

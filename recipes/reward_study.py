@@ -8,7 +8,7 @@ The same command again resumes.
 
 from pathlib import Path
 
-from veg_rl.cli.study import main
+from veg_rl.cli.experiments import study
 
 if __name__ == "__main__":
-    raise SystemExit(main(Path(__file__).with_suffix(".yaml")))
+    raise SystemExit(study(Path(__file__).with_suffix(".yaml")))

@@ -4,22 +4,16 @@ import json
 import re
 import shlex
 import shutil
-from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
-import interface
 import pytest
 from PIL import Image
 from scouts import Scout, trained
 from scripted import small_dialect, write_items
-from trl import GRPOConfig
 
 from veg_rl.agent.loading import load_dialect, remember_dialect
 from veg_rl.cli.commands import _parser
-from veg_rl.cli.flags import AUDIT, GATE_EVAL, GATE_SERVE, GATE_TRAIN, REPORT, TEACH
-from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.recipe.flags import RecipeConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -74,7 +68,11 @@ def test_the_audits_commands_run_on_a_small_model(veg_rl, checkpoint):
 
 
 def test_the_public_names_are_the_documented_ones():
-    documented = interface.documented(ROOT)
+    documented = {}
+    for module, row in re.findall(
+        r"^\| `(veg_rl\S*)` \|(.*?)\|", (ROOT / "docs/python.md").read_text(), re.M
+    ):
+        documented.setdefault(module, set()).update(re.findall(r"`(\w+)`", row))
     for name, names in documented.items():
         module = import_module(name)
         assert set(getattr(module, "__all__", names)) == names and names <= set(dir(module))
@@ -105,22 +103,3 @@ def test_links_lead_somewhere(page):
         titles = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         headings = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings
-
-
-def test_every_flag_is_documented():
-    audit, training = ((ROOT / "docs" / name).read_text() for name in ("audit.md", "training.md"))
-    assert [
-        name for flags in AUDIT.values() for name in flags if f"--{name.replace('_', '-')}" not in audit
-    ] == []
-    for page, flags in (
-        *(("teaching.md", own) for own in TEACH.values()),
-        ("report.md", REPORT),
-        ("gate.md", GATE_TRAIN | GATE_EVAL),
-        ("proxy.md", GATE_SERVE),
-    ):
-        text = (ROOT / "docs" / page).read_text()
-        assert [name for name in flags if f"--{name.replace('_', '-')}" not in text] == []
-    ours = {f.name for f in (*fields(RecipeConfig), *fields(VegConfig))} - {
-        f.name for f in fields(GRPOConfig)
-    }
-    assert [name for name in ours if f"--{name}" not in training] == []

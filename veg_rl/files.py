@@ -174,32 +174,6 @@ def check_version(content: Mapping[str, Any], known: int, path: Path) -> None:
         raise InputError(f"{path} has format version {found}; this veg-rl reads up to {known}, so upgrade it")
 
 
-def differences(old: Any, new: Any, name: str = "") -> list[str]:
-    """Where two JSON values differ, as `dotted.name (old, then new)`."""
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        keys = dict.fromkeys([*old, *new])
-        return [d for key in keys for d in differences(old.get(key), new.get(key), f"{name}.{key}")]
-    if old == new:
-        return []
-    values = f" ({old!r}, then {new!r})"
-    return [name.lstrip(".") + (values if len(values) <= 120 else "")]
-
-
-def refuse_other_run(path: Path, identity: Mapping[str, Any], version: int) -> None:
-    """Raise if `path` describes work that differs from this work in any key of `identity`."""
-    if not path.exists():
-        return
-    stored = read_json(path)
-    check_version(stored, version, path)
-    changed = differences({key: stored.get(key) for key in identity}, json.loads(json.dumps(identity)))
-    if changed:
-        more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
-        raise InputError(
-            f"{path.parent} holds another run, which differs in {', '.join(changed[:3])}{more}; "
-            "choose a new output folder"
-        )
-
-
 @contextmanager
 def validating(where: object) -> Iterator[None]:
     """Turn pydantic's report into one line that starts with `where`."""

@@ -11,7 +11,6 @@ NESTING = 64
 VALUES = 2**20  # in one row or file, with YAML's aliases written out
 REPLY_BYTES = 2**26  # of a server's whole answer
 REPLY_CHARACTERS = 2**20  # of one turn
-PAGE_MB = 18  # by default, so that a report can be sent by mail
 
 
 def check_nesting(content: Any, where: object) -> None:

@@ -159,6 +159,10 @@ class Grading(Protocol):
     @property
     def name(self) -> str | None: ...
 
+    @property
+    def digest(self) -> str:
+        """Of the function's code."""
+
     def __call__(self, requests: Sequence[Grade]) -> Sequence["Reply"]: ...
 
 

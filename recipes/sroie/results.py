@@ -13,10 +13,10 @@ from veg_rl.audit.render.tables import COUNT, POINTS, RATE, Cell, Table, blocks
 from veg_rl.audit.store.folder import Run
 from veg_rl.files import read_json
 from veg_rl.rewards.common.progress import TIMES
-from veg_rl.study.intervals import BySeed, over_seeds, paired
+from veg_rl.study.figures import BySeed, over_seeds, paired
 
 RECIPE, LESSONS = "recipe", "after-lessons"
-_Measure = Callable[[Record], float]
+_Value = Callable[[Record], float]
 
 
 def _right(record: Record) -> float:
@@ -84,14 +84,14 @@ def _levels(title: str, audits: Mapping[str, Sequence[Run]], arms: Mapping[str, 
 
 
 def _differences(audits: Mapping[str, Sequence[Run]]) -> Table:
-    def lead(measure: _Measure, runs: Sequence[Run]) -> Estimate:
-        seeds = paired(_values(measure, audits[RECIPE]), _values(measure, runs))
+    def lead(figure: _Value, runs: Sequence[Run]) -> Estimate:
+        seeds = paired(_values(figure, audits[RECIPE]), _values(figure, runs))
         if len(seeds) > 1:
             return over_seeds(seeds, difference)
         return difference((shop, value) for (shop, _), value in seeds[0].items())
 
     rows: list[list[Cell]] = [
-        [name, len(runs), *(POINTS(lead(measure, runs)) for measure in (_right, _needless))]
+        [name, len(runs), *(POINTS(lead(figure, runs)) for figure in (_right, _needless))]
         for name, runs in audits.items()
         if name not in (RECIPE, "starter")
     ]
@@ -116,9 +116,9 @@ def _by_kind(runs: Sequence[Run], dialect: Dialect) -> Table:
     return Table("The recipe's seeds together, by question", header, [row(*kind) for kind in kinds.items()])
 
 
-def _values(measure: _Measure, runs: Sequence[Run]) -> BySeed:
+def _values(figure: _Value, runs: Sequence[Run]) -> BySeed:
     return {
-        index: {(r.cluster, r.sample.id): measure(r) for r in run.records} for index, run in enumerate(runs)
+        index: {(r.cluster, r.sample.id): figure(r) for r in run.records} for index, run in enumerate(runs)
     }
 
 

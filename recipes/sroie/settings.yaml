@@ -25,7 +25,7 @@ train: # flags of recipes/grpo_veg.py, for every arm
   lesson_batch_size: 2
   lesson_learning_rate: 5.0e-4
   max_steps: 15
-  needless_call_weight: 4 # a fifth of the items need no crop
+  needless_call_weight: 2 # a fifth of the items need no crop
   num_generations: 8
   per_device_train_batch_size: 8 # one group, which shares a row
   gradient_accumulation_steps: 4
@@ -46,5 +46,6 @@ arms: # how many seeds each has, and its changes to `train`. --short runs the re
   outcome_only: {seeds: 3, survey: false, step_weight: 0, stop_weight: 0, max_steps: 32, learning_rate: 2.0e-4}
   # Each of these leaves a part of the recipe out.
   no_process_reward: {seeds: 1, step_weight: 0, stop_weight: 0}
-  no_branches: {seeds: 1, stop_weight: 0}
+  no_branches: {seeds: 1, needless_call_weight: 0, misled_answer_weight: 0, missed_call_weight: 0}
+  no_step_credit: {seeds: 1, step_weight: 0}
   all_items: {seeds: 1, choose_items: false}

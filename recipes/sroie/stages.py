@@ -8,34 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
 from sroie.items import write_items
 from sroie.results import LESSONS, RECIPE, format_results
 from veg_rl import InputError
 from veg_rl.audit import Model, report, run_audit, run_survey
-from veg_rl.audit.runs.survey_results import needs_for
+from veg_rl.audit.runs.reporting import needs_for
 from veg_rl.audit.store.needs import write_needs
 from veg_rl.backends.hf.precision import fastest_dtype
+from veg_rl.claims import Busy, Identity, Kind, claim, holding, locked
 from veg_rl.data import load_samples
 from veg_rl.files import (
-    check_writable,
-    make_folder,
     read_json,
     read_yaml,
-    refuse_other_run,
     write_json,
     write_text,
 )
 from veg_rl.rewards.common.progress import TIMES
-from veg_rl.rewards.recipe.flags import parse_settings
-from veg_rl.rewards.recipe.stages import run_recipe
+from veg_rl.rewards.recipe.stages import parse_settings, run_recipe
 from veg_rl.rewards.teaching import teach
 
 log = logging.getLogger("veg_rl.recipes")
 
 _HERE = Path(__file__).parent
-_FORMAT_VERSION = 1
+_RECEIPTS = Kind("run", "receipts.json", holding("items/items.json"))
 _SECTIONS = ("items", "teach", "train", "arms")
 
 
@@ -58,17 +53,15 @@ class Stages:
 
     def run(self) -> str:
         """A second process with the same command waits for the first run, and then takes other runs."""
-        check_writable(self.out)
-        make_folder(self.out)
-        with FileLock(self.out / ".receipts.lock"):
+        identity = Identity(seed=self.seed, items=self.settings["items"], audited=self.audited)
+        with claim(self.out, _RECEIPTS, identity, wait=True):
             self.make_items()
             self.teach()
             self.train(RECIPE, 0)
         for arm, repeat in self.runs():
-            make_folder(folder := self.folder(arm, repeat))
-            with suppress(Timeout), FileLock(folder / ".arm.lock").acquire(blocking=False):
+            with suppress(Busy), locked(self.folder(arm, repeat), "arm"):
                 self.train(arm, repeat)
-        with FileLock(self.out / ".receipts.lock"):
+        with claim(self.out, _RECEIPTS, identity, wait=True):
             finished: dict[str, list[Path]] = {}
             for arm, repeat in self.runs():
                 if (self.folder(arm, repeat) / "compare.json").exists():
@@ -96,12 +89,9 @@ class Stages:
         )
 
     def make_items(self) -> None:
-        identity = {"seed": self.seed, "items": self.settings["items"], "audited": self.audited}
-        refuse_other_run(self.out / "receipts.json", identity, _FORMAT_VERSION)
         if not (self.out / "items" / "items.json").exists():
             log.info("Making items from the receipts in %s.", self.data)
             write_items(self.data, self.out / "items", self.seed, self.settings["items"])
-        write_json(self.out / "receipts.json", {"format_version": _FORMAT_VERSION, **identity})
 
     def teach(self) -> None:
         settings: dict[str, Any] = (

@@ -14,7 +14,7 @@ from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import reciting, rollout
 from veg_rl.agent.tasks import run
 from veg_rl.audit import run_audit
-from veg_rl.audit.levels.corruptions import corrupt
+from veg_rl.audit.levels.counterfactuals import corrupt
 from veg_rl.audit.store.folder import Run
 from veg_rl.images import Photo, Size
 from veg_rl.nouns import Question, Sample, Trajectory

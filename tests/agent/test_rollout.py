@@ -7,7 +7,7 @@ from veg_rl import BackendError
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import always, calls_at, rollout
 from veg_rl.agent.tasks import drive, run
-from veg_rl.audit.levels.corruptions import corrupting
+from veg_rl.audit.levels.counterfactuals import corrupting
 from veg_rl.images import Box
 from veg_rl.markup import Reasoning
 from veg_rl.nouns import Ending, Trajectory

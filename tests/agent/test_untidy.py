@@ -1,6 +1,5 @@
 """Models that run on, repeat themselves, get cut off, explain their answer or write in Chinese."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -17,7 +16,7 @@ from veg_rl.agent.calls import write_call
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import run
-from veg_rl.audit import run_audit
+from veg_rl.audit import report, run_audit
 from veg_rl.images import Box, Photo, Size
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Ending
@@ -169,16 +168,12 @@ def test_deepeyes_boxes_are_scaled_only_where_a_cap_has_shrunk_the_photo():
     )
 
 
-def test_a_run_under_the_earlier_deepeyes_is_finished_under_it(tmp_path, caplog):
+def test_a_run_under_the_earlier_deepeyes_opens_and_is_not_resumed(tmp_path):
     samples, now = make_samples(tmp_path, ["uses"] * 2), small_dialect("deepeyes")
     then = now.model_copy(
         update={"call": now.call.model_copy(update={"stop": False, "coordinates": "shown_pixels"})}
     )
     whole = run_audit(Planted(), samples, tmp_path / "run", dialect=then, skip_check=True)
-    records = tmp_path / "run/records.jsonl"
-    records.write_text(records.read_text().splitlines(keepends=True)[0])
-    assert run_audit(Planted(), samples, tmp_path / "run", dialect=now, skip_check=True) == whole
-    assert "has been corrected since" in caplog.text
-    assert json.loads((tmp_path / "run/run.json").read_text())["dialect"]["call"]["stop"] is False
-    with pytest.raises(InputError, match="holds another run"):
-        run_audit(Planted(), samples, tmp_path / "run", dialect=now, max_calls=2, skip_check=True)
+    with pytest.raises(InputError, match=r"holds another run, which differs in dialect\.call"):
+        run_audit(Planted(), samples, tmp_path / "run", dialect=now, skip_check=True)
+    assert report(tmp_path / "run") == whole

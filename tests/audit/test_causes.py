@@ -11,8 +11,7 @@ from test_audit import audit
 
 from veg_rl.audit import Thresholds, compare, format_comparison, format_summary, records_frame
 from veg_rl.audit.figures.causes import Cause, cause_of, starts_sure_and_wrong
-from veg_rl.audit.levels.guesses import Guess
-from veg_rl.audit.levels.probe import Counterfactual, Evidence
+from veg_rl.audit.levels.probe import Counterfactual, Evidence, Guess
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.images import Box, View
 from veg_rl.nouns import Call, Reading, Sample, Trajectory

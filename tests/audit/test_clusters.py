@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scripted import MARK_BOX, Planted, make_samples, small_dialect, write_items
 
-from veg_rl.agent.tools.regions import elsewhere
+from veg_rl.agent.tools.tool import elsewhere
 from veg_rl.audit import AuditSettings, compare, format_summary, report, run_audit
 from veg_rl.audit.figures.stats import difference, share
 from veg_rl.data import fingerprint, load_samples, split_by_image

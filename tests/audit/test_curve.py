@@ -34,7 +34,7 @@ def training(save, tmp_path, monkeypatch):
     starter = save(tmp_path / "starter", 0)
     for step in (20, 100):
         save(tmp_path / "trained" / f"checkpoint-{step}", step)
-    began = {"model_name_or_path": str(starter), "weights": Checkpoint.find(starter).fingerprint()}
+    began = {"model_name_or_path": str(starter), "weights": Checkpoint.find(starter).digests()["weights"]}
     (tmp_path / "trained" / "recipe.json").write_text(json.dumps({"model": began}))
     write_items(tmp_path, ["uses", "knows"])
     return tmp_path / "trained"
@@ -47,7 +47,11 @@ def loaded(monkeypatch):
 
     def start(model, *_):
         started.append((Path(model.name).name, model.dtype))
-        own = {"name": model.name, "weights": Checkpoint.find(model.name).fingerprint(), "dtype": "bfloat16"}
+        own = {
+            "name": model.name,
+            "weights": Checkpoint.find(model.name).digests()["weights"],
+            "dtype": "bfloat16",
+        }
         backend = Planted()
         backend.describe = lambda: own
         return backend
@@ -140,3 +144,21 @@ def test_bad_input_is_refused_before_any_weights_load(training, loaded, folder, 
     with pytest.raises(InputError, match=said):
         curve(training.parent / folder, **options)
     assert not loaded
+
+
+@pytest.mark.parametrize("logs", [True, False])
+def test_a_training_that_was_begun_again_does_not_join_the_curve(training, loaded, save, logs):
+    def train(step, loss):
+        for old in training.glob("checkpoint-*"):
+            shutil.rmtree(old)
+        state = {"log_history": [{"step": 5, "loss": loss}] * logs}
+        (save(training / f"checkpoint-{step}", step) / "trainer_state.json").write_text(json.dumps(state))
+
+    train(20, 0.5)
+    curve(training)
+    if logs:
+        train(40, 0.5)  # it went on, and has deleted every checkpoint that was audited
+        assert steps(curve(training)) == [0, 20, 40]
+    train(60, 0.6)
+    with pytest.raises(InputError, match="differs in training_log" if logs else "no log to show"):
+        curve(training)

@@ -19,9 +19,9 @@ from veg_rl import InputError
 from veg_rl.audit import compare, export, format_comparison, format_summary, records_frame, run_audit
 from veg_rl.audit.figures.schema import ManyRuns
 from veg_rl.audit.figures.stats import MISSING, Estimate, change_of_mean
-from veg_rl.audit.render.latex import escaped
-from veg_rl.audit.render.measures import levels
+from veg_rl.audit.render.named_figures import levels
 from veg_rl.audit.render.plots import curves
+from veg_rl.audit.render.table_formats import escaped
 from veg_rl.audit.render.tables import GAP, POINTS
 
 #                   category  VEG of its calls  group at first  once it stops  once it never calls

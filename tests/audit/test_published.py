@@ -11,7 +11,7 @@ from servers import serving
 from speakers import FAMILIES, Fixed, Speaker, thyme
 
 from veg_rl.audit.store.folder import Run
-from veg_rl.cli.paper import main as paper
+from veg_rl.cli.experiments import paper
 from veg_rl.sandbox import Sandbox
 
 # The regions of the three calls of `keeps_going`, whose later two zoom into the middle of the first.

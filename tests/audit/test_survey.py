@@ -14,8 +14,7 @@ from scripted import QUESTION, small_dialect
 from veg_rl import InputError
 from veg_rl.agent import load_dialect
 from veg_rl.audit import compare, format_summary, format_survey, merge, report, run_audit, run_survey
-from veg_rl.audit.levels.bank import crops_inside, first_crops
-from veg_rl.audit.levels.search import stands_alone, wrong_answers
+from veg_rl.audit.levels.search import crops_inside, first_crops, stands_alone, wrong_answers
 from veg_rl.data import load_samples
 from veg_rl.images import Box, Grid, Photo, Size
 

@@ -8,7 +8,7 @@ from scripted import QUESTION, Recital, call, small_dialect
 
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import run
-from veg_rl.agent.tools.regions import elsewhere
+from veg_rl.agent.tools.tool import elsewhere
 from veg_rl.audit import Thresholds
 from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.levels.probe import Counterfactual, Evidence, Probe

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from veg_rl.backends.hf.shared.attention import Pass, Store
-from veg_rl.backends.hf.shared.grouping import Span, group_spans, is_large
+from veg_rl.backends.hf.shared.attention import Pass, Span, Store, group_spans, is_large
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Trajectory
 from veg_rl.protocol import Score
-from veg_rl.rewards.grpo import likelihood
+from veg_rl.rewards.common import likelihood
 
 
 def lora(layers=r".*(language|text)_model\..*_proj"):
@@ -63,7 +63,7 @@ def test_features_give_the_update_of_pixels_and_are_made_once(build, monkeypatch
 
 def test_a_tower_that_is_trained_is_shown_pixels(build):
     trainer = build(peft_config=lora(r".*visual\..*qkv"))
-    assert update(trainer).norm() > 1e-3 and trainer._store is None
+    assert update(trainer).norm() > 1e-3 and trainer._likelihood.store is None
 
 
 def test_a_folder_serves_other_runs_but_not_other_towers(checkpoint, sample, tmp_path, encoded):

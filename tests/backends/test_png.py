@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from veg_rl.backends.remote.png import png
+from veg_rl.backends.remote.pixels import png
 
 _SIDE = st.integers(1, 40)
 

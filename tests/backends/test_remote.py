@@ -18,8 +18,7 @@ from pytest import approx
 from servers import END, IMAGE, HttpError, serving
 
 from veg_rl.backends.remote import RemoteJudge, connect, endpoint
-from veg_rl.backends.remote.branches import branch
-from veg_rl.backends.remote.letters import read_letters
+from veg_rl.backends.remote.letters import branch, read_letters
 from veg_rl.backends.remote.replies import Choice, Position
 from veg_rl.errors import BackendError, InputError
 from veg_rl.images import Box, Photo, Size, View

@@ -19,7 +19,7 @@ from veg_rl.agent.rollout import calls_at
 from veg_rl.agent.tasks import run, together
 from veg_rl.audit.levels.probe import Probe
 from veg_rl.backends.hf.backend import TransformersBackend
-from veg_rl.backends.hf.shared import attention, grouping
+from veg_rl.backends.hf.shared import attention
 from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.hf.shared.prefixes import PrefixTree
 from veg_rl.backends.tokens.encoding import Encoder
@@ -94,7 +94,7 @@ def test_readings_are_the_plain_ones_with_lora_and_after_an_update(
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_spans_that_go_alone_and_unmasked_read_the_same(checkpoint, questions, monkeypatch, device):
-    monkeypatch.setattr(grouping, "_LARGE", 2000)
+    monkeypatch.setattr(attention, "_LARGE", 2000)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     Rig(checkpoint, questions, device=device).check()
 
@@ -102,7 +102,7 @@ def test_spans_that_go_alone_and_unmasked_read_the_same(checkpoint, questions, m
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_merged_spans_read_and_sample_the_same(checkpoint, questions, monkeypatch, device):
     for name in ("_LONG", "_CALL", "_CALL_ON_CPU"):
-        monkeypatch.setattr(grouping, name, 0)
+        monkeypatch.setattr(attention, name, 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     rig, merged, attend = Rig(checkpoint, questions, device=device), [], attention._Merged.attend
     monkeypatch.setattr(attention._Merged, "attend", lambda *own: merged.append(own[0]) or attend(*own))

@@ -25,9 +25,8 @@ from veg_rl.audit.store.folder import Run
 from veg_rl.backends.checkpoint import Checkpoint
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.backends.tokens.encoding import Encoder
-from veg_rl.backends.vllm.adapters import is_trained
-from veg_rl.backends.vllm.arguments import decisive, engine_arguments
 from veg_rl.backends.vllm.backend import VllmBackend
+from veg_rl.backends.vllm.startup import decisive, engine_arguments, is_trained
 from veg_rl.errors import BackendError
 from veg_rl.images import Box, Photo
 from veg_rl.nouns import Trajectory, Turn

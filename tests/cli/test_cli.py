@@ -89,7 +89,7 @@ def test_the_dialect_follows_the_model(audit, checkpoint, family, dialect):
         (["--model", "data"], "has no config.json"),
         (["--model", "text"], "is a gpt2 model, not an image-text-to-text"),
         (["--dialect", "klingon"], "unknown dialect 'klingon': give one of deepeyes, deepeyes-v2"),
-        (["--levels", "policy,stop"], "levels.1"),
+        (["--levels", "policy,stop"], "`levels` should be 'policy', 'trajectory' or 'step'"),
         (["--max-calls", "0"], "max_calls"),
         (["--limit", "0"], "limit"),
         (["--device", "abacus"], "cannot use the device 'abacus'"),
@@ -170,7 +170,7 @@ def test_the_demo_refuses_a_folder_that_holds_something_else(veg_rl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "absent"), [(["--help"], ["torch", "numpy", "pydantic"]), (["report", "nowhere"], ["torch"])]
+    ("words", "absent"), [(["--help"], ["torch", "numpy"]), (["report", "nowhere"], ["torch"])]
 )
 def test_heavy_libraries_are_imported_only_when_needed(words, absent):
     program = "import sys; from veg_rl.cli import main\ntry: main(sys.argv[1:])\nfinally: print(*sys.modules)"

@@ -19,7 +19,7 @@ from veg_rl.audit.store.folder import Run
 from veg_rl.data import fingerprint, load_samples, shuffle_options, split_by_image
 from veg_rl.data.items import check_held_out, with_joined_clusters
 from veg_rl.gating import train_gate
-from veg_rl.gating.fit.training_images import digests, refuse_seen
+from veg_rl.gating.fit.training import digests, refuse_seen
 from veg_rl.images import View
 from veg_rl.protocol import Failure
 from veg_rl.seeds import seed_for

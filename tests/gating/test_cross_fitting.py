@@ -10,16 +10,13 @@ from pytest import approx
 from simulated_rollouts import rollout_of, simulated
 
 from veg_rl import InputError
-from veg_rl.gating.classifier import Split
 from veg_rl.gating.features import Features
 from veg_rl.gating.fit import training
 from veg_rl.gating.fit.candidates import choose
-from veg_rl.gating.fit.chance import random_stops
-from veg_rl.gating.fit.estimate import cross_fitted
-from veg_rl.gating.fit.outcomes import ended_at
-from veg_rl.gating.fit.procedure import Procedure
-from veg_rl.gating.fit.sweep import Sweep
+from veg_rl.gating.fit.procedure import Procedure, cross_fitted
+from veg_rl.gating.fit.stops import Sweep, ended_at, random_stops
 from veg_rl.gating.fit.training import _rule, _split
+from veg_rl.gating.gate import Split
 
 SURE, UNSURE = (0.99, True), (0.4, False)
 

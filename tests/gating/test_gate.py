@@ -25,14 +25,11 @@ from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.store.folder import Run
 from veg_rl.data import load_samples
 from veg_rl.gating import Gate, smallest_budget, train_gate
-from veg_rl.gating.classifier import Classifier
 from veg_rl.gating.features import Belief, Features, Situation
 from veg_rl.gating.fit import boosting
-from veg_rl.gating.fit.budget import clusters_needed, loss_bound, within_budget
-from veg_rl.gating.fit.outcomes import ended_at
-from veg_rl.gating.fit.stops import AuditedRollout, by_confidence
-from veg_rl.gating.fit.sweep import Sweep
-from veg_rl.gating.gate import same_model
+from veg_rl.gating.fit.candidates import clusters_needed, loss_bound, within_budget
+from veg_rl.gating.fit.stops import AuditedRollout, Sweep, by_confidence, ended_at
+from veg_rl.gating.gate import Classifier, same_model
 from veg_rl.gating.hook import GateHook
 from veg_rl.images import Box, Size
 from veg_rl.nouns import Call, Ending, Group, Reading, Sample, Trajectory, Turn

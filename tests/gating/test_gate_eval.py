@@ -25,7 +25,7 @@ from veg_rl.audit.figures.stats import ratio
 from veg_rl.audit.preflight.checks import example
 from veg_rl.data import load_samples
 from veg_rl.gating import Gate, GatedAgent, evaluate_gate, format_evaluation, train_gate
-from veg_rl.gating.measure.tokens import cost
+from veg_rl.gating.evaluation.pairing import cost
 from veg_rl.images import Box
 from veg_rl.nouns import Turn
 from veg_rl.protocol import Completion, Generate, Score

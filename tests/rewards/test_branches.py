@@ -1,4 +1,4 @@
-"""Stop and look branches under both losses, against gradients worked out with the plain model."""
+"""Stop and look branches, against gradients worked out with the plain model."""
 
 from dataclasses import replace
 
@@ -7,14 +7,14 @@ import tiny
 import torch
 from pytest import approx
 from scripted import call, small_dialect
-from training import CONVINCING, GAPS, MISLEADING, RIGHT, USEFUL, USELESS, WRONG, rolled_out, same, update
+from training import CONVINCING, GAPS, MISLEADING, RIGHT, USEFUL, USELESS, WRONG, rolled_out, same
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.tasks import run, together
 from veg_rl.rewards.episodes.branching import Brancher
-from veg_rl.rewards.episodes.settings import RewardSettings
 from veg_rl.rewards.grpo.loss import _of_a_choice
+from veg_rl.settings.training import RewardSettings
 
 
 def said(trainer, opening):
@@ -26,20 +26,16 @@ def said(trainer, opening):
 
 
 @pytest.mark.parametrize(
-    ("settings", "two_sided", "weights"),
+    ("settings", "weights"),
     [
-        ({}, True, (1, 4)),
-        ({"misled_answer_weight": 0}, True, (1, 0)),
-        ({"stop_weight": 0}, False, (0, 0)),
-        ({"stop_weight": 0.5}, False, (0.5, 0)),
-        ({"look_factor": 12}, False, (0.5, 6)),
-        ({"look_factor": 0}, False, (0.5, 0)),
-        ({"stop_weight": 0, "look_factor": 12, "needless_call_weight": 2}, False, (0, 0)),
+        ({}, (1, 4, 0.25, 1)),
+        ({"misled_answer_weight": 0}, (1, 0, 0.25, 1)),
+        ({"stop_weight": 0.5, "needless_call_weight": 3}, (1.5, 2, 0.125, 0.5)),
+        ({"stop_weight": 0}, (0, 0, 0, 0)),
     ],
 )
-def test_the_older_flags_select_the_cross_entropy(settings, two_sided, weights):
-    chosen = RewardSettings(**settings)
-    assert (chosen.two_sided, chosen.branch_weights) == (two_sided, weights)
+def test_stop_weight_scales_every_branch(settings, weights):
+    assert RewardSettings(**settings).branch_weights == weights
 
 
 @pytest.fixture
@@ -52,7 +48,7 @@ def mislead(sample, monkeypatch):
 @pytest.mark.parametrize(
     "tags", [("<tool_call>", "<answer>"), ("<zoom in", "Final:")], ids=["token", "tokens"]
 )
-def test_the_two_sided_loss_is_the_unlikelihood_of_the_worse_opening(
+def test_the_loss_of_the_branches_is_the_unlikelihood_of_the_worse_opening(
     build, checkpoint, sample, mislead, tags, misled
 ):
     content = small_dialect().with_settings(max_calls=1).model_dump()
@@ -91,7 +87,7 @@ def test_the_two_sided_loss_is_the_unlikelihood_of_the_worse_opening(
     assert (len(targets) > 1) == (tags[1] == "Final:")
 
 
-def test_the_two_sided_loss_weighs_every_confident_choice_whatever_the_rollout_chose(build):
+def test_the_loss_of_the_branches_weighs_every_confident_choice_whatever_the_rollout_chose(build):
     scripts = [
         [call(CONVINCING), f"<think>It is north.</think>\n{call(USELESS)}", RIGHT],
         [call(CONVINCING), f"<think>I doubt it.</think>\n{RIGHT}"],
@@ -124,25 +120,11 @@ def test_a_policy_that_is_certain_to_call_still_gets_the_whole_gradient(lead):
     assert logits.grad.tolist() == approx([-calling, calling], rel=1e-3)
 
 
-def test_the_two_sided_loss_gives_to_reasoning_and_answering_in_proportion():
+def test_the_loss_of_the_branches_gives_to_reasoning_and_answering_in_proportion():
     logits = torch.tensor([0.0, 1.0, 2.0], requires_grad=True)  # of the answer, the call and a thought
     _of_a_choice(*logits.log_softmax(0)[:2]).backward()
     answer, calling, thought = (logits.grad / logits.softmax(0)).tolist()
     assert answer == approx(thought) and answer < 0 < calling
-
-
-def test_the_stop_branch_adds_the_cross_entropy_of_the_answer_prefix(build, checkpoint, sample):
-    trainer = build(stop_weight=0.5)
-    batch = rolled_out(trainer)
-    assert [episode.branch is not None for episode in batch["episodes"]] == [False, False, True, False]
-    model, processor = tiny.load(checkpoint())
-    saturated = conversation(small_dialect(), sample.question, batch["episodes"][2].trajectory.until(1))
-    logprobs = model(**tiny.stock_inputs(processor, saturated)).logits[0, -1].log_softmax(-1)
-    loss = (
-        -0.5 * logprobs[processor.tokenizer.convert_tokens_to_ids("<answer>")] / batch["num_items_in_batch"]
-    )
-    by_hand = torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
-    assert same(update(build(stop_weight=0.5)) - update(build(stop_weight=0)), by_hand)
 
 
 def test_the_stop_branch_follows_the_policys_reasoning_if_it_is_still_sure(build):
@@ -157,47 +139,19 @@ def test_the_stop_branch_follows_the_policys_reasoning_if_it_is_still_sure(build
     decode = trainer.processing_class.decode
     assert decode(sure.better.row.ids).endswith("assistant\n<think>It is north.</think>\n<answer>")
     assert decode(sure.better.row.ids[sure.better.targets.start : sure.better.targets.stop]) == "<answer>"
-    assert (sure.weight, doubtful, blind, endless.weight) == (1, None, None, 3)
+    assert (sure.weight, doubtful.stops, blind.stops, endless.weight) == (2, 1, 1, 3)
 
 
-def test_the_look_branch_adds_the_cross_entropy_of_a_call_where_a_sure_answer_was_wrong(
-    build, checkpoint, sample
-):
-    scripts = [
-        [call(MISLEADING), WRONG],
-        [call(USELESS), WRONG],  # it was not sure
-        [call(MISLEADING), RIGHT],  # it knew better than its reading
-        [call(MISLEADING), call(USELESS), WRONG],  # it had no call left
-    ]
-    dialect = small_dialect().with_settings(max_calls=2)
-    batch = rolled_out(trainer := build(scripts, dialect=dialect, look_factor=12))
-    assert [episode.branch is not None for episode in batch["episodes"]] == [True, False, False, False]
-    model, processor = tiny.load(checkpoint())
-    fooled = conversation(dialect, sample.question, batch["episodes"][0].trajectory.until(1))
-    logprobs = model(**tiny.stock_inputs(processor, fooled)).logits[0, -1].log_softmax(-1)
-    (opening,) = trainer.processing_class.tokenizer.encode("<tool_call>")
-    loss = -0.5 * 12 * logprobs[opening] / batch["num_items_in_batch"]
-    by_hand = torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
-    without = update(build(scripts, dialect=dialect, stop_weight=0))
-    assert same(update(build(scripts, dialect=dialect, look_factor=12)) - without, by_hand)
-    assert same(update(build(scripts, dialect=dialect, stop_weight=0, look_factor=12)), without)
-
-
-def test_a_rollout_with_both_kinds_of_branch_draws_one_by_its_weight(build, monkeypatch):
-    monkeypatch.setitem(GAPS, (100, 100, 180, 180), -0.99)
-    trainer = build(
-        [[call(CONVINCING), call(MISLEADING), f"<think>South.</think>{WRONG}"]] * 4, look_factor=3
-    )
+def test_a_rollout_with_both_kinds_of_branch_draws_one_by_its_weight(build, mislead):
+    mislead()
+    trainer = build([[call(CONVINCING), f"<think>North.</think>{RIGHT}"]] * 4, misled_answer_weight=3)
     episode, maker = rolled_out(trainer)["episodes"][0], trainer._maker
     brancher = Brancher(maker.dialect, maker.encoder, maker.settings, maker.grader)
     with trainer.policy() as backend:
         branches = run(backend, together(brancher.branch(episode, seed) for seed in range(100)))
-    ends = [
-        trainer.processing_class.decode(branch.better.row.ids).rpartition("assistant\n")[2]
-        for branch in branches
-    ]
-    assert set(ends) == {"<answer>", "<think>South.</think><tool_call>"} and 15 < ends.count("<answer>") < 35
-    assert {(branch.weight, len(branch.better.targets)) for branch in branches} == {(2, 1)}
+    worse = [said(trainer, branch.worse) for branch in branches]
+    assert set(worse) == {("", "<answer>"), ("<think>North.</think>", "<tool_call>")}
+    assert 65 < worse.count(("", "<answer>")) < 85 and {branch.weight for branch in branches} == {4}
 
 
 def test_a_branch_is_weighted_by_the_places_that_it_stands_for(build):

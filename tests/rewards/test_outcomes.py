@@ -15,8 +15,8 @@ from veg_rl import BackendError, InputError
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.protocol import Completion, Scores
 from veg_rl.rewards.episodes import grading
-from veg_rl.rewards.episodes.confidence import Forced
-from veg_rl.rewards.episodes.user_rewards import load_reward_funcs
+from veg_rl.rewards.episodes.assessment import Forced
+from veg_rl.rewards.episodes.grading import load_reward_funcs
 
 OUTCOME_ONLY = {"step_weight": 0, "stop_weight": 0, "scale_rewards": "none"}
 
@@ -74,17 +74,9 @@ TWO_LOOKS = [[call(CONVINCING), call(USELESS), answer("North gate.")], *[[answer
 
 
 @pytest.mark.parametrize(
-    ("forced", "fooled"), [(("a wall", 0.99), True), (("a wall", 0.6), False), (("north gate", 0.99), False)]
-)
-def test_free_text_gets_a_look_branch_where_the_forced_answer_is_wrong_and_confident(written, forced, fooled):
-    trainer = written([[call(CONVINCING), answer("a wall")]] * 4, forced, look_factor=1)
-    assert {bool(e.branch and e.branch.look) for e in rolled_out(trainer)["episodes"]} == {fooled}
-
-
-@pytest.mark.parametrize(
     ("forced", "weight"), [(("a wall", 0.99), 4 + 4), (("a wall", 0.6), 4), (("north gate", 0.99), 4 + 1)]
 )
-def test_the_two_sided_loss_weighs_free_text_by_the_forced_answer_at_each_turn(written, forced, weight):
+def test_the_loss_of_the_branches_weighs_free_text_by_the_forced_answer_at_each_turn(written, forced, weight):
     trainer = written([[call(CONVINCING), answer("a wall")]] * 4, forced)  # before the call, it is misled
     assert {episode.branch.weight for episode in rolled_out(trainer)["episodes"]} == {weight}
 

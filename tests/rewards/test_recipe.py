@@ -17,7 +17,7 @@ from veg_rl.cli import main as veg_rl
 from veg_rl.cli.recipe import main as recipe
 from veg_rl.demo import pipeline, starter
 from veg_rl.files import read_yaml
-from veg_rl.rewards.recipe.flags import parse_settings
+from veg_rl.rewards.recipe.stages import parse_settings
 from veg_rl.rewards.teaching import teach
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "grpo_veg.py"
@@ -222,18 +222,6 @@ def test_an_output_folder_with_another_model_or_run_is_refused(flags, demo, caps
     assert recipe([*flags, "--audit_dir", str(demo)]) == 2
     model, run, audit = capsys.readouterr().err.splitlines()
     assert "already holds a model" in model and "holds another run" in run and "after holds another" in audit
-
-
-def test_a_run_from_before_the_two_sided_loss_resumes_with_its_own_loss(flags, tmp_path):
-    out = tmp_path / "out"
-    assert recipe([*flags, "--stop_weight", "0.5", "--look_factor", "0", "--max_steps", "1"]) == 0
-    stored = read(out / "recipe.json")
-    del stored["training"]["needless_call_weight"], stored["training"]["misled_answer_weight"]
-    (out / "recipe.json").write_text(json.dumps(stored))
-    for _ in range(2):
-        assert recipe([*flags, "--max_steps", "1"]) == 0
-        assert read(out / "recipe.json")["training"]["stop_weight"] == 0.5
-    assert recipe([*flags, "--max_steps", "1", "--stop_weight", "1"]) == 2
 
 
 @pytest.mark.slow

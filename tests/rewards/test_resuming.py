@@ -7,7 +7,7 @@ from pupils import build, identical, lora, pupil, recipe_flags, saved_weights
 
 from veg_rl import InputError
 from veg_rl.cli.recipe import main as recipe
-from veg_rl.rewards.grpo.saving import checkpoints
+from veg_rl.rewards.common.saving import checkpoints
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "lr_scheduler_type": "linear"}
 EVERY_STEP = ADAM | {"save_strategy": "steps", "save_steps": 1}
@@ -25,7 +25,7 @@ def test_the_same_command_after_kill_9_at_any_stage_ends_on_the_same_weights(tmp
         (("transformers:Trainer", "_save_rng_state", 2), [1]),  # the second checkpoint is half written
         (("pathlib:Path", "rename", 2), [1, 2]),  # it is whole, and the first is about to go
         (("accelerate:Accelerator", "backward", 2), [3]),  # inside a step, in the second epoch
-        (("veg_rl.rewards.grpo.saving", "remember_dialect", 3), [5]),  # the final model is half written
+        (("veg_rl.rewards.common.saving", "remember_dialect", 3), [5]),  # the final model is half written
     ]:
         assert alone(recipe, broken, die_at=moment) == KILLED
         assert steps(tmp_path / "broken") == left

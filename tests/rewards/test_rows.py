@@ -11,12 +11,12 @@ from trl.trainer.utils import add_fused_lm_head
 
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import calls_at
-from veg_rl.backends.hf.shared import attention, grouping
+from veg_rl.backends.hf.shared import attention
 from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.tokens.encoding import Encoded
 from veg_rl.images import Box
 from veg_rl.models.encoders import make_encoder
-from veg_rl.rewards.grpo.rows import SeparateRows, SharedRow
+from veg_rl.rewards.common.rows import SeparateRows, SharedRow
 
 BOXES = [Box(0, 0, 64, 64), Box(100, 100, 164, 164), Box(0, 100, 160, 164)]  # two have the same tokens
 
@@ -78,7 +78,7 @@ def shape_if_exact(rows, model, encoder, wanted, plain):
 def test_a_shared_row_holds_each_distinct_token_once_and_gives_the_plain_gradient(
     case, monkeypatch, family, seed, large, reentrant
 ):
-    monkeypatch.setattr(grouping, "_LARGE", large)  # long spans take another way through the attention
+    monkeypatch.setattr(attention, "_LARGE", large)  # long spans take another way through the attention
     model, encoder, sequences, wanted = case(family, seed)
     plain, layout = plainly(model, encoder, sequences, wanted), Layout(model, encoder)
     if reentrant is not None:

@@ -14,7 +14,7 @@ from veg_rl.backends.checkpoint import Checkpoint
 from veg_rl.cli.recipe import main as recipe
 from veg_rl.errors import BackendError
 from veg_rl.rewards.common.flags import read_config
-from veg_rl.rewards.recipe.flags import KINDS, parse_settings
+from veg_rl.rewards.recipe.stages import KINDS, parse_settings
 
 SAVING = {
     "max_steps": 3,

@@ -21,13 +21,13 @@ from veg_rl import BackendError, InputError
 from veg_rl.agent import load_dialect
 from veg_rl.agent.tasks import run
 from veg_rl.audit.levels.arms import audit_item
-from veg_rl.audit.settings import AuditSettings
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Ending
 from veg_rl.protocol import Completion, Failure, Scores
 from veg_rl.rewards import CreditRule, step_credit
 from veg_rl.rewards.stock import Zoom
+from veg_rl.settings.audit import AuditSettings
 
 RIGHT, WRONG = "<answer>A</answer>", "<answer>B</answer>"
 USEFUL, USELESS, CONVINCING = call((200, 200, 400, 400)), call((0, 600, 300, 700)), call((700, 100, 800, 500))

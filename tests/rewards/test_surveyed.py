@@ -19,11 +19,11 @@ from veg_rl.images import Box
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Need
 from veg_rl.rewards import step_credit
-from veg_rl.rewards.recipe.flags import parse_settings
+from veg_rl.rewards.recipe.stages import parse_settings
 from veg_rl.rewards.recipe.surveying import chosen, items_to_survey
 from veg_rl.rewards.teaching.lessons import act_out, passages
-from veg_rl.rewards.teaching.settings import LessonConfig
 from veg_rl.rewards.teaching.teachers import Teacher
+from veg_rl.settings.training import LessonConfig
 
 FOUND = Box(0, 100, 100, 200)
 

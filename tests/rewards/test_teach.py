@@ -31,8 +31,8 @@ from veg_rl.images import Box, Grid, Size
 from veg_rl.models.encoders import make_encoder
 from veg_rl.rewards.teaching import teach
 from veg_rl.rewards.teaching.lessons import Lesson, act_out, passages
-from veg_rl.rewards.teaching.settings import LessonConfig
 from veg_rl.rewards.teaching.teachers import Teacher, crop_around
+from veg_rl.settings.training import LessonConfig
 
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
 FIXED = {"call_share": 1, "miss_share": 0, "direct_share": 1, "box_jitter": 0}
@@ -320,7 +320,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_refuses_other_settings(pup
     settings = {"use_peft": True, "max_steps": 5, "save_steps": 1, "gradient_accumulation_steps": 2}
     teach(start, items, whole, **settings)
     assert (
-        alone(teaching, start, items, cut, settings, die_at=("veg_rl.rewards.grpo.saving", "_publish", 4))
+        alone(teaching, start, items, cut, settings, die_at=("veg_rl.rewards.common.saving", "_publish", 4))
         == KILLED
     )
     assert (cut / "checkpoint-3").exists() and not (cut / REMEMBERED).exists()

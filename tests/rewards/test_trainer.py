@@ -253,7 +253,7 @@ def test_a_branch_on_its_episodes_row_gives_the_update_of_a_row_of_its_own(build
     dialect = dialect.model_copy(update={"call": dialect.call.model_copy(update={"min_side": 32})})
     updates, rows = [], []
     for cache_gib in (None, 0):
-        trainer = build(scripts, family, dialect, cache_gib=cache_gib, stop_weight=20, look_factor=1)
+        trainer = build(scripts, family, dialect, cache_gib=cache_gib, stop_weight=20)
         layer = trainer.model.get_decoder().norm
         layer.register_forward_hook(lambda _, __, out: rows.append(len(out)) if out.requires_grad else None)
         updates.append(update(trainer))
@@ -346,7 +346,7 @@ def test_each_published_dialect_trains(build, request, sample, name):
         dialect.answer.lead + dialect.answer.prefix + letter + dialect.answer.suffix for letter in "AB"
     )
     scripts = [[look, f"Once more. {again}", right], [look, right], [misled, f"So. {wrong}"], [wrong]]
-    trainer = build(scripts, "qwen2_5_vl", dialect, allow_code=True, look_factor=1)
+    trainer = build(scripts, "qwen2_5_vl", dialect, allow_code=True)
     batch = rolled_out(trainer)
     twice, once, fooled, _ = batch["episodes"]
     assert [e.call_credit(trainer.args, group_solved=True) for e in (twice, once)] == [[0.7, -0.2], [0.7]]

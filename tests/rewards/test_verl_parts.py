@@ -23,8 +23,7 @@ from veg_rl.rewards import versions
 from veg_rl.rewards.verl import items
 from veg_rl.rewards.verl.advantages import estimate, with_credit
 from veg_rl.rewards.verl.backend import VerlBackend
-from veg_rl.rewards.verl.batches import Batches
-from veg_rl.rewards.verl.records import Earnings, Record
+from veg_rl.rewards.verl.batches import Batches, Earnings, Record
 from veg_rl.rewards.verl.settings import Settings
 
 # Item, mask, outcome and each turn's credit. The third was not judged, and the last has no sibling.

@@ -33,7 +33,7 @@ from veg_rl.agent import Dialect
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import calls_at
 from veg_rl.agent.turns import Act
-from veg_rl.backends.vllm.sampling import Draw
+from veg_rl.backends.vllm.queue import Draw
 from veg_rl.images import Box
 from veg_rl.nouns import Turn
 from veg_rl.protocol import Decoding, Failure, Generate, Message

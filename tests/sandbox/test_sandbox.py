@@ -28,7 +28,7 @@ from veg_rl.sandbox.guest.instrumenting import TRACKER, instrumented
 from veg_rl.sandbox.guest.regions import Regions
 from veg_rl.sandbox.guest.repairs import fit, repair
 from veg_rl.sandbox.guest.tracking import Tracker
-from veg_rl.sandbox.report import read_output
+from veg_rl.sandbox.host import read_output
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (300, 400, 3), dtype=np.uint8)
 SAVE = "Image.new('RGB', ({}, {})).save(temp_output_dir + '{}')\n".format

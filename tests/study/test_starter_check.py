@@ -5,7 +5,7 @@ from scripted import Planted, make_samples, small_dialect
 
 from veg_rl import BackendError
 from veg_rl.audit import Model
-from veg_rl.demo import starter_check
+from veg_rl.demo import from_scratch
 
 
 def teaching(tmp_path, monkeypatch, figures):
@@ -16,9 +16,9 @@ def teaching(tmp_path, monkeypatch, figures):
         (folder / "seed").write_text(str(seed))
         seeds.append(seed)
 
-    monkeypatch.setattr(starter_check, "_share_read", lambda *_: figures[len(seeds) - 1][0])
-    monkeypatch.setattr(starter_check, "_gain_from_the_tool", lambda *_: figures[len(seeds) - 1][1])
-    starter_check.teach_until_it_looks(tmp_path / "starter", teach, [], 7)
+    monkeypatch.setattr(from_scratch, "_share_read", lambda *_: figures[len(seeds) - 1][0])
+    monkeypatch.setattr(from_scratch, "_gain_from_the_tool", lambda *_: figures[len(seeds) - 1][1])
+    from_scratch.teach_until_it_looks(tmp_path / "starter", teach, [], 7)
     return seeds
 
 
@@ -38,4 +38,4 @@ def test_none_is_kept_if_none_passes(tmp_path, monkeypatch):
 def test_the_share_read_is_that_of_right_readings_after_the_right_crop(tmp_path, monkeypatch):
     samples = make_samples(tmp_path, ["uses", "uses", "knows", "ignores", "misled"])
     monkeypatch.setattr(Model, "dialect", lambda _: small_dialect())
-    assert starter_check._share_read(Model(Planted()), samples) == 3 / 5  # with no crop it would be 2 / 5
+    assert from_scratch._share_read(Model(Planted()), samples) == 3 / 5  # with no crop it would be 2 / 5

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from filelock import FileLock
 from pytest import approx
 from scripted import HABITS, HUNCH, SURE, WRONG, Habit, Planted, make_samples, small_dialect
 
@@ -19,16 +18,21 @@ from veg_rl.agent import load_dialect
 from veg_rl.agent.tools.zoom import overview
 from veg_rl.audit import AuditSettings, compare, run_audit
 from veg_rl.audit.figures.stats import Estimate
-from veg_rl.cli.study import main
+from veg_rl.claims import locked
+from veg_rl.cli.experiments import study as main
 from veg_rl.demo.hard import preparation, starter
 from veg_rl.demo.hard.scenes import SHARES, make_hard_scenes
 from veg_rl.demo.scenes import CELLS, COLOURS
 from veg_rl.study import Plan, format_study, report_study
-from veg_rl.study.intervals import over_seeds
-from veg_rl.study.measures import MEASURES
+from veg_rl.study.figures import BY_ITEM, over_seeds
 
 SHIPPED = Path(__file__).parents[2] / "recipes" / "reward_study.yaml"
-ACCURACY = MEASURES["accuracy"]
+ACCURACY = BY_ITEM["accuracy"]
+
+
+def claim(plan):
+    with plan.claimed():
+        pass
 
 
 def runs_of(table):
@@ -109,7 +113,7 @@ def planted(tmp_path_factory):
     plan = Plan(
         output_dir=root / "study", seeds=[0, 1], arms={arm: {} for arm in PLANTED}, hard_category="uses"
     )
-    plan.claim()
+    claim(plan)
     settings = AuditSettings(levels="trajectory,step", corruptions="random_crop")
     audit = partial(run_audit, data=samples, settings=settings, dialect=small_dialect())
     audit(Reasoning(STARTS), out=root / "before")
@@ -133,14 +137,14 @@ def study(planted):
 @pytest.fixture
 def two_arms(planted, tmp_path):
     plan = Plan(output_dir=tmp_path, seeds=[0, 1], arms={"outcome_only": {}, "default": {}})
-    plan.claim()
+    claim(plan)
     for arm in plan.arms:
         shutil.copytree(planted / arm, tmp_path / arm)
     return plan
 
 
 def test_with_no_arm_named_default_each_is_held_against_the_first(planted, tmp_path):
-    Plan(output_dir=tmp_path, seeds=[0, 1], arms={"veg": {}, "grpo": {}}).claim()
+    claim(Plan(output_dir=tmp_path, seeds=[0, 1], arms={"veg": {}, "grpo": {}}))
     for name, arm in (("veg", "default"), ("grpo", "quits")):
         shutil.copytree(planted / arm, tmp_path / name)
     study = report_study(tmp_path)
@@ -220,7 +224,7 @@ def test_starters_take_the_seeds_in_turn_and_each_is_held_against_itself(two_arm
         path.write_text(path.read_text().replace('"model": {}', '"model": {"name": "two"}'))
     assert report_study(two_arms.output_dir)["unequal"]
     with pytest.raises(InputError, match="differs in starters"):
-        two_arms.model_copy(update={"starters": starters}).claim()
+        claim(two_arms.model_copy(update={"starters": starters}))
     path = two_arms.output_dir / "plan.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"starters": starters}))
     assert not report_study(two_arms.output_dir)["unequal"]
@@ -253,16 +257,16 @@ def test_the_shipped_arms_differ_in_their_reward_alone():
 
 def test_a_folder_takes_more_arms_and_seeds_but_no_other_settings(tmp_path):
     plan = partial(Plan, output_dir=tmp_path, seeds=[0], arms={"a": {"step_weight": 1}})
-    plan(flags=["--judge_url=http://localhost/v1?key=secret"]).claim()
+    claim(plan(flags=["--judge_url=http://localhost/v1?key=secret"]))
     assert "secret" not in (tmp_path / "plan.json").read_text()
-    plan().claim()  # nothing has finished, so a slip can be put right
+    claim(plan())  # nothing has finished, so a slip can be put right
     plan().folder("a", 0).mkdir(parents=True)
     (plan().folder("a", 0) / "compare.json").touch()
-    plan(seeds=[1], arms={"b": {}}).claim()
+    claim(plan(seeds=[1], arms={"b": {}}))
     assert Plan.of_folder(tmp_path) == plan(seeds=[0, 1], arms={"a": {"step_weight": 1}, "b": {}})
     for other in ({"arms": {"a": {}}}, {"flags": ["--max_steps", "9"]}, {"settings": {"max_steps": 9}}):
-        with pytest.raises(InputError, match="holds another run"):
-            plan(**other).claim()
+        with pytest.raises(InputError, match="holds another study"):
+            claim(plan(**other))
 
 
 @pytest.mark.parametrize(
@@ -335,7 +339,7 @@ def test_two_workers_share_a_study_that_resumes_and_its_starter_works_as_any_mod
     monkeypatch.setattr(starter, "teach_hard_starter", partial(starter.teach_hard_starter, steps=20))
     monkeypatch.setattr(preparation, "_DEVELOPMENT_SCENES", 4)
     for least in ("_LEAST_READ", "_LEAST_GAIN"):  # 20 steps teach nothing
-        monkeypatch.setattr(f"veg_rl.demo.starter_check.{least}", -1)
+        monkeypatch.setattr(f"veg_rl.demo.from_scratch.{least}", -1)
     out = tmp_path / "out"
     small = "--max_steps 2 --per_device_train_batch_size 8 --logging_steps 1 --max_calls 2 --seeds 3 --json"
 
@@ -351,7 +355,7 @@ def test_two_workers_share_a_study_that_resumes_and_its_starter_works_as_any_mod
     made = (out / "outcome_only/seed-3/compare.json").stat().st_mtime_ns
     (out / "outcome_only/seed-3/before/mark").touch()
     (out / "hdpo/seed-3").mkdir(parents=True)
-    with FileLock(out / "hdpo/seed-3/.study.lock"):
+    with locked(out / "hdpo/seed-3", "arm"):
         second = study("--arms", "outcome_only", "hdpo", "default")
     assert list(second["arms"]) == ["starter", "default", "outcome_only"]  # the plan's order
     assert (out / "outcome_only/seed-3/compare.json").stat().st_mtime_ns == made and not second["unequal"]

@@ -182,7 +182,7 @@ def decoded(data):
 def install(patch):
     """TRL's own integration still runs. Only what it imports from vLLM is replaced."""
     tiny.stand_in_for_vllm(patch)
-    patch.setattr("veg_rl.rewards.grpo.vllm_start.import_vllm", lambda: None)
+    patch.setattr("veg_rl.rewards.grpo.config.import_vllm", lambda: None)
     patch.setattr("trl.generation.vllm_generation.LLM", Engine, raising=False)
     for module in ("vllm_generation", "vllm_client"):
         patch.setattr(f"trl.generation.{module}.is_vllm_available", lambda min_version=None: not min_version)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from veg_rl.errors import InputError, brief
 from veg_rl.files import read_json
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_CONFIGURATION = ("*config.json", "chat_template.*", "*token*.json", "*.model", "vocab.*", "merges.txt")
 _VERL_ADAPTER = "lora_adapter"  # verl's merger leaves it inside the folder of the base weights
 _BESIDE_AN_ADAPTER = ("non_lora_state_dict.bin", "non_lora_trainables.bin", "vit.safetensors")
 _OF_A_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
@@ -81,16 +82,19 @@ class Checkpoint:
         """The path of a small file, such as a config, in this checkpoint or else in its base model."""
         return _file(self.name, name) or (self.base.file(name) if self.base else None)
 
-    def fingerprint(self) -> str:
-        """A digest of the weights, so that an audit cannot resume after the model was retrained."""
-        under = f"{self.base.fingerprint()}+" if self.base else ""
+    def digests(self) -> dict[str, str]:
+        """So that a run cannot resume after the model was retrained, or its settings or template edited."""
+        return {"weights": self._digest(_WEIGHTS), "configuration": self._digest(_CONFIGURATION)}
+
+    def _digest(self, patterns: Sequence[str]) -> str:
+        under = f"{self.base._digest(patterns)}+" if self.base else ""
         folder = Path(self.name)
         if not folder.is_dir():
             marker = self.file("adapter_config.json" if self.base else "config.json")
             assert marker is not None
             return under + marker.parent.name  # the hub's cache names a snapshot by its commit
         digest = hashlib.sha256()
-        for path in sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
+        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return under + digest.hexdigest()[:32]

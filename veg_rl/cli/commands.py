@@ -2,23 +2,18 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from veg_rl import __version__
 from veg_rl.cli import flags
-from veg_rl.cli.exits import run_command
-from veg_rl.cli.flags import add_command, add_flags, add_json_flag, as_flags, given, show
-from veg_rl.cli.gate import add_gate_commands
-from veg_rl.cli.teach import add_teach_flags
-from veg_rl.cli.verl import add_verl_command
+from veg_rl.cli.exits import add_json_flag, run_command, show
+from veg_rl.cli.flags import Flags
 from veg_rl.errors import InputError
-
-
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
+from veg_rl.files import read_yaml
+from veg_rl.settings.fields import Parser
+from veg_rl.settings.training import refuse_unsupported, refuse_unsupported_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,90 +30,112 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> ArgumentParser:
-    parser = _Parser(prog="veg-rl", description="Audit whether a vision-language model uses its zoom tool.")
+    parser = Parser(prog="veg-rl", description="Audit whether a vision-language model uses its zoom tool.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = add_command(commands, "demo", _demo, "audit, train and gate a small model, on the CPU")
-    demo.add_argument("--out", metavar="DIR", required=True, help="a new folder for all that it makes")
-    demo.add_argument("--seed", metavar="N", type=int, default=0)
+    def add(
+        name: str, run: Callable[[Namespace], int], own: Flags, help: str, words: str, to: Any = commands
+    ) -> Any:
+        command = to.add_parser(name, help=help, usage=f"%(prog)s {words} [flags]")
+        command.set_defaults(run=run)
+        own.add_to(command)
+        return command
 
-    teach = commands.add_parser("teach", help="teach a model to call the tool", allow_abbrev=False)
-    add_teach_flags(teach)
+    demo = commands.add_parser("demo", help="audit, train and gate a small model, on the CPU")
+    demo.add_argument("--out", metavar="DIR", required=True, help="A new folder for all that it makes.")
+    demo.add_argument("--seed", metavar="N", type=int, default=0, help="Default: %(default)s.")
+    demo.set_defaults(run=_demo)
 
-    audit = add_command(commands, "audit", _audit, "audit a model at the policy, trajectory and step levels")
-    for title, section in flags.AUDIT.items():
-        add_flags(audit.add_argument_group(title), section)
-    audit.add_argument("--config", metavar="YAML", help="flag values; typed flags override them")
-    flags.add_code_flags(audit)
+    both = "--model MODEL --data ITEMS"
+    audit = add("audit", _audit, flags.AUDIT, "audit a model at the policy, trajectory and step levels", both)
+    survey = add("survey", _survey, flags.SURVEY, "find which items need a crop, and which crop", both)
+    teach = add("teach", _teach, flags.TEACH, "teach a model to call the tool", f"{both} --out DIR")
+    teach.allow_abbrev = False
+    teach.set_defaults(other_flags=[])
+    teach.epilog = (
+        "Any flag of transformers' TrainingArguments or TRL's ModelConfig is taken too, "
+        "such as --bf16, --lora-r or --gradient-accumulation-steps."
+    )
+    check = add(
+        "check", _check, flags.CHECK, "find out in seconds whether a set-up can be trusted", "--model MODEL"
+    )
+    check.add_argument("--show-context", action="store_true", help="Print the exact context that is scored.")
+    for own in (audit, survey, teach, check):
+        own.add_argument(
+            "--config", metavar="YAML", type=Path, help="Values of flags. Typed flags override them."
+        )
 
-    survey = add_command(commands, "survey", _survey, "find which items need a crop, and which crop")
-    for title, section in flags.SURVEY.items():
-        add_flags(survey.add_argument_group(title), section)
-    survey.add_argument("--config", metavar="YAML", help="flag values; typed flags override them")
-    flags.add_code_flags(survey)
-
-    check = add_command(commands, "check", _check, "find out in seconds whether a set-up can be trusted")
-    add_flags(check, flags.MODEL | flags.DIALECT)
-    check.add_argument("--config", metavar="YAML", help="audit config; reads its model and dialect keys")
-    check.add_argument("--show-context", action="store_true", help="print the exact context that is scored")
-
-    report = add_command(commands, "report", _report, "summarise a run folder again, with no model")
+    report = add("report", _report, flags.REPORT, "summarise a run folder again, with no model", "DIR")
     report.add_argument("folder", metavar="DIR")
-    add_flags(report, flags.REPORT)
-    report.add_argument("--sweep", action="store_true", help="also print the groups at other thresholds")
-
-    compare = add_command(commands, "compare", _compare, "hold one audit or many against the first")
-    compare.description = "With two runs it exits 0 only for `improved`. With more it prints one table."
+    report.add_argument("--sweep", action="store_true", help="Also print the groups at other thresholds.")
+    compare = add(
+        "compare",
+        _compare,
+        flags.COMPARE,
+        "hold one audit or many against the first",
+        "BEFORE AFTER [RUN ...]",
+    )
+    compare.epilog = "With two runs it exits 0 only for `improved`. With more it prints one table."
     compare.add_argument("before", metavar="BEFORE")
     compare.add_argument("after", metavar="AFTER")
-    compare.add_argument("more", metavar="RUN", nargs="*", default=[], help="further runs")
-    flags.add_comparison_flags(compare)
-    compare.add_argument("--page", metavar="FILE", help="the page of two runs (default: AFTER/compare.html)")
-    add_flags(compare, flags.MOVED_IMAGES)
+    compare.add_argument("more", metavar="RUN", nargs="*", default=[], help="Further runs.")
+    compare.add_argument("--page", metavar="FILE", help="The page of two runs. Default: AFTER/compare.html.")
+    curve = add(
+        "curve",
+        _curve,
+        flags.CURVE,
+        "audit each checkpoint of a training, and draw the curves",
+        "TRAINING --data ITEMS",
+    )
+    curve.add_argument("training", metavar="TRAINING", help="The folder that holds checkpoint-N.")
+    merge = add(
+        "merge", _merge, flags.MERGE, "put the shards of an audit or a survey together", "SHARD ... --out DIR"
+    )
+    merge.add_argument("shards", metavar="SHARD", nargs="+", help="Each shard's run folder.")
+    export = add(
+        "export", _export, flags.EXPORT, "write a run or a comparison as tables and figures", "DIR ..."
+    )
+    export.add_argument(
+        "folders", metavar="DIR", nargs="+", help="A run, runs to compare, or a compare.json."
+    )
+    label = "A run's label, once for each run. Default: the end of its path."
+    for own in (compare, export):
+        own.add_argument("--name", dest="names", action="append", metavar="TEXT", help=label)
 
-    curve = add_command(commands, "curve", _curve, "audit each checkpoint of a training, and draw the curves")
-    curve.add_argument("training", metavar="TRAINING", help="the folder that holds checkpoint-N")
-    for title, section in flags.CURVE.items():
-        add_flags(curve.add_argument_group(title), section)
-    flags.add_code_flags(curve)
+    gate = commands.add_parser("gate", help="train, measure or serve a gate on useless calls")
+    gates = gate.add_subparsers(required=True, metavar="COMMAND")
+    fit = add(
+        "train", _fit, flags.GATE_TRAIN, "fit a gate on audits, with no model", "RUN ... --out DIR", gates
+    )
+    fit.add_argument("runs", metavar="RUN", nargs="+", help="Run folders of one model and dialect.")
+    evaluate = add(
+        "eval",
+        _evaluate,
+        flags.GATE_EVAL,
+        "measure a gate on new images, beside simpler rules",
+        f"--gate DIR {both}",
+        gates,
+    )
+    add(
+        "serve",
+        _serve,
+        flags.GATE_SERVE,
+        "an OpenAI-compatible proxy in front of vLLM",
+        "--gate DIR --base-url URL",
+        gates,
+    )
+    verl = add(
+        "to-verl",
+        _to_verl,
+        flags.TO_VERL,
+        "write items as the Parquet files that verl trains on",
+        "--data ITEMS --out DIR",
+    )
 
-    merge = add_command(commands, "merge", _merge, "put the shards of an audit or a survey together")
-    merge.add_argument("shards", metavar="SHARD", nargs="+", help="each shard's run folder")
-    merge.add_argument("--out", metavar="DIR", required=True, help="the whole run's folder")
-    add_flags(merge, flags.MOVED_IMAGES)
-
-    export = add_command(commands, "export", _export, "write a run or a comparison as tables and figures")
-    export.add_argument("folders", metavar="DIR", nargs="+", help="a run, runs to compare, or a compare.json")
-    export.add_argument("--out", metavar="DIR", help="needed for several runs (default: DIR/export)")
-    add_flags(export.add_argument_group("for one run"), flags.THRESHOLDS)
-    flags.add_comparison_flags(export.add_argument_group("for several runs"))
-
-    add_gate_commands(commands.add_parser("gate", help="train, measure or serve a gate on useless calls"))
-    add_verl_command(commands)
-
-    add_json_flag(teach, audit, survey, check, report, compare, curve, merge)
+    for own in (teach, audit, survey, check, report, compare, curve, merge, fit, evaluate, verl):
+        add_json_flag(own)
     return parser
-
-
-def _values(args: Namespace, *required: str, command: str = "audit") -> dict[str, Any]:
-    """The --config file's values, overridden by the flags. Both go through the same parser."""
-    from veg_rl.files import read_settings
-
-    sections = flags.SURVEY if command == "survey" else flags.AUDIT
-    names = [name for section in sections.values() for name in section]
-    values = given(args, *names)
-    if args.config:
-        content = read_settings(Path(args.config), flags.text_flags(sections))
-        if {"seed", "seeds"} & values.keys():  # either flag wins over both keys
-            content = {key: value for key, value in content.items() if key not in ("seed", "seeds")}
-        try:
-            values = given(_parser().parse_args([command, *as_flags(content, names)]), *names) | values
-        except InputError as error:
-            raise InputError(f"{args.config}: {error}") from None
-    if missing := [f"--{name}" for name in required if name not in values]:
-        raise InputError(f"give {' and '.join(missing)}")
-    return values
 
 
 def _demo(args: Namespace) -> int:
@@ -131,24 +148,26 @@ def _demo(args: Namespace) -> int:
 
 
 def _audit(args: Namespace) -> int:
-    from veg_rl.audit import format_spread, run_audit, run_seeds
-
-    values = _values(args, "model")
+    from_file = flags.AUDIT.read_file(args.config) if args.config else {}
+    if {"seed", "seeds"} & vars(args).keys():  # either flag wins over both keys
+        from_file = {key: value for key, value in from_file.items() if key not in ("seed", "seeds")}
+    values = flags.AUDIT.values(args, from_file)
     if not values.setdefault("data", values.get("trajectories")):
         raise InputError("give --data")
-    out = values.setdefault("out", _default_out(values))
     if "seeds" in values and "seed" in values:
         raise InputError("give --seed or --seeds, not both")
-    values |= given(args, "allow_code", "tools")
+    from veg_rl.audit import format_spread, run_audit, run_seeds
+
+    out = values.setdefault("out", _default_out(values))
     if "seeds" in values:
         return show(args, run_seeds(**values), format_spread)
     return _show_summary(args, run_audit(**values), out)
 
 
 def _survey(args: Namespace) -> int:
+    values = flags.SURVEY.values(args, args.config and flags.SURVEY.read_file(args.config))
     from veg_rl.audit import run_survey
 
-    values = _values(args, "model", "data", command="survey") | given(args, "allow_code", "tools")
     out = values.setdefault("out", _default_out(values, "-survey"))
     return _show_summary(args, run_survey(**values), out)
 
@@ -156,16 +175,19 @@ def _survey(args: Namespace) -> int:
 def _default_out(values: dict[str, Any], suffix: str = "") -> str:
     from veg_rl.agent.loading import short_name
 
-    name = f"{short_name(values['model'])}-{Path(values['data'].replace(':', '/')).stem}{suffix}"
+    names = [short_name(values[key]) for key in ("gate", "model") if key in values]
+    name = "-".join([*names, Path(values["data"].replace(":", "/")).stem]) + suffix
     return f"runs/{name}" + (f"/shard-{values['shard'].replace('/', '-of-')}" if "shard" in values else "")
 
 
 def _check(args: Namespace) -> int:
+    of_an_audit = flags.AUDIT.read_file(args.config) if args.config else {}
+    values = flags.CHECK.values(
+        args, {key: own for key, own in of_an_audit.items() if key in flags.CHECK.by_name}
+    )
     from veg_rl.audit import check, format_check
 
-    values = _values(args, "model")
-    result = check(**{name: value for name, value in values.items() if name in flags.MODEL | flags.DIALECT})
-    show(args, result, lambda result: format_check(result, context=args.show_context))
+    show(args, result := check(**values), lambda result: format_check(result, context=args.show_context))
     return 0 if result["ok"] else 1
 
 
@@ -173,7 +195,7 @@ def _report(args: Namespace) -> int:
     from veg_rl.audit import format_spread, report, report_seeds
     from veg_rl.audit.store.folder import SEEDS
 
-    options = given(args, *flags.REPORT)
+    options = flags.REPORT.values(args)
     if (Path(args.folder) / SEEDS).exists():
         return show(args, report_seeds(args.folder, **options), format_spread)
     return _show_summary(args, report(args.folder, **options), args.folder, sweep=args.sweep)
@@ -182,7 +204,7 @@ def _report(args: Namespace) -> int:
 def _merge(args: Namespace) -> int:
     from veg_rl.audit import format_spread, merge
 
-    result = merge(args.shards, args.out, **given(args, *flags.MOVED_IMAGES))
+    result = merge(args.shards, **flags.MERGE.values(args))
     return show(args, result, format_spread) if "seeds" in result else _show_summary(args, result, args.out)
 
 
@@ -190,7 +212,7 @@ def _export(args: Namespace) -> int:
     from veg_rl.audit import export
 
     source = args.folders if len(args.folders) > 1 else args.folders[0]
-    print(*export(source, args.out, **given(args, *flags.THRESHOLDS, *flags.COMPARE, "names")), sep="\n")
+    print(*export(source, names=args.names, **flags.EXPORT.values(args)), sep="\n")
     return 0
 
 
@@ -207,7 +229,7 @@ def _show_summary(args: Namespace, summary: dict[str, Any], folder: str, *, swee
 def _compare(args: Namespace) -> int:
     from veg_rl.audit import compare, format_comparison
 
-    options = given(args, *flags.COMPARE, *flags.MOVED_IMAGES, "names")
+    options = flags.COMPARE.values(args) | {"names": args.names}
     if args.more:
         many = compare(args.before, args.after, *args.more, page=args.page, **options)
         return show(args, many, format_comparison)
@@ -220,9 +242,72 @@ def _compare(args: Namespace) -> int:
 def _curve(args: Namespace) -> int:
     from veg_rl.audit import format_comparison, run_curve
 
-    values = given(
-        args, *(name for section in flags.CURVE.values() for name in section), "allow_code", "tools"
-    )
+    values = flags.CURVE.values(args)
     drawn = Path(values.get("out") or Path(args.training, "curve"), "export", "curves.svg")
     curve = run_curve(args.training, **values)
     return show(args, curve, lambda curve: f"{format_comparison(curve)}\n\nCurves: {drawn}")
+
+
+def _teach(args: Namespace) -> int:
+    values = flags.TEACH.values(args)
+    refuse_unsupported_flags(args.other_flags)
+    refuse_unsupported(flags.without_code(read_yaml(args.config), args.config) if args.config else {})
+    from veg_rl.rewards.common.flags import read_config
+    from veg_rl.rewards.common.sharding import leave_the_group
+    from veg_rl.rewards.teaching.course import KINDS, teach_by_flags
+
+    if args.config:
+        values = flags.without_code(read_config(args.config, KINDS, "model", "out"), args.config) | values
+    for ours, theirs in (("model", "model_name_or_path"), ("out", "output_dir")):
+        values[theirs] = values.pop(ours, values.get(theirs))
+        if values[theirs] is None:
+            raise InputError(f"give --{ours}")
+    result = teach_by_flags(args.other_flags, values)
+    return 0 if leave_the_group() else show(args, result, _taught)
+
+
+def _taught(result: dict[str, Any]) -> str:
+    out = result["out"]
+    if counts := result.get("conversations"):
+        return "\n".join(f"{count} conversations in {out}/{name}.jsonl" for name, count in counts.items())
+    losses = result["losses"]
+    fall = f" The loss went from {losses[0]:.3f} to {losses[-1]:.3f}." if len(losses) > 1 else ""
+    taught = f"Taught the dialect {result['dialect']} on {result['items']} items, in {result['steps']} steps."
+    return f"{taught}{fall}\nMeasure it on other items: veg-rl audit --model {out} --data HELD_OUT"
+
+
+def _fit(args: Namespace) -> int:
+    from veg_rl.gating import format_gate, train_gate
+
+    gate = train_gate(args.runs, **flags.GATE_TRAIN.values(args))
+    bulk: Any = {"dialect": True, "images": True, "rules": {"__all__": {"classifier"}}}
+    return show(args, gate.model_dump(mode="json", exclude=bulk), lambda _: format_gate(gate))
+
+
+def _evaluate(args: Namespace) -> int:
+    values = flags.GATE_EVAL.values(args)
+    from veg_rl.gating import evaluate_gate, format_evaluation
+
+    plot = Path(values.setdefault("out", _default_out(values)), "evaluation.png")
+    return show(
+        args, evaluate_gate(**values), lambda figures: f"{format_evaluation(figures)}\n\nPlot: {plot}"
+    )
+
+
+def _serve(args: Namespace) -> int:
+    values = flags.GATE_SERVE.values(args)
+    from veg_rl.gating.proxy import serve_gate
+
+    try:
+        serve_gate(**values)
+    except KeyboardInterrupt:  # it has shut down already, and has no work to keep
+        return 130
+    return 0
+
+
+def _to_verl(args: Namespace) -> int:
+    values = flags.TO_VERL.values(args)
+    from veg_rl.rewards.verl.items import write_items
+
+    counts = write_items(**values)
+    return show(args, counts, lambda _: "\n".join(f"{n} items in {path}" for path, n in counts.items()))

@@ -1,10 +1,13 @@
-"""What every entry point shares: logging to standard error, and exit codes."""
+"""What every entry point shares: results on standard output, logs on standard error, and exit codes."""
 
 import errno
+import json
 import logging
 import os
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from typing import Any
 
 from veg_rl.errors import BackendError, InputError
 
@@ -12,6 +15,15 @@ from veg_rl.errors import BackendError, InputError
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON, and nothing else.")
+
+
+def show(args: Namespace, result: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> int:
+    print(json.dumps(result, indent=2) if args.json else as_text(result))
+    return 0
 
 
 def run_command(command: Callable[[], int]) -> int:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from veg_rl.data.image_cells import image_cells
-from veg_rl.data.rows import COLUMNS, CONVERSATION_COLUMNS, Row, keyword, listed
+from veg_rl.data.rows import COLUMNS, CONVERSATION_COLUMNS, Row, listed
 from veg_rl.data.tally import LeftOut, Unusable
 from veg_rl.errors import InputError
+from veg_rl.messages import Said
 
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_NO_CALLS = {"tool_calls": None, "function_call": None}
 _ASKS_FOR_A_BOX = re.compile(r"\s*Please (?:think step by step and )?provide the bounding box [^.]*\.\s*\Z")
 _BOX_MARK = "###"  # in Visual-CoT, between the second image's path and its crop
 
@@ -48,48 +49,35 @@ def has_answer(row: Row) -> bool:
     return any(map(row.has, COLUMNS["answer"]))
 
 
-def spoken(row: Row, column: str) -> list[tuple[str, Any]]:
-    """Each message but the system's, as its role and its text."""
-    return [(role, _said(content)) for role, content in _messages(row, column)]
-
-
-def _said(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    parts = [part for part in content if isinstance(part, dict)]
-    marker = "<image>" if sum(map(_is_image, parts)) > 1 else ""  # the text may tell them apart by place
-    return "".join(marker if _is_image(part) else str(part.get("text") or "") for part in parts)
-
-
-def _is_image(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("image", "image_url") or bool(part.get("image") or part.get("image_url"))
+def spoken(row: Row, column: str) -> list[tuple[str, str | None]]:
+    """Each message but the system's, as its role and its text, in which several images keep their places."""
+    return [
+        (said.role, None if said.content is None else "".join(said.texts("<image>" * (len(said.images) > 1))))
+        for said in _messages(row, column)
+    ]
 
 
 def _attached(row: Row, column: str) -> dict[str, Any]:
     """The images and videos that are parts of the first message, as cells."""
-    content = _messages(row, column)[0][1]
-    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    images = [part.get("image") or part.get("image_url") for part in parts if _is_image(part)]
-    images = [image.get("url") or image if isinstance(image, dict) else image for image in images]
-    videos = [part["video"] for part in parts if part.get("video")]
+    first = _messages(row, column)[0]
+    images, videos = first.images, list(filter(None, first.videos))
     if any(images) and videos:
         raise LeftOut("images beside a video")
     return {"image": images} if any(images) else {"videos": videos} if videos else {}
 
 
-def _messages(row: Row, column: str) -> list[tuple[str, Any]]:
-    messages = listed(row.cells[column])
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and message.keys() & {"role", "from"} for message in messages
-    ):
-        raise InputError(f"`{column}` must be a list of messages, each with a `role` and `content`")
-    turns = []
-    for message in messages:
-        role = keyword(message.get("role") or message.get("from"), "role")
-        if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
-            raise InputError(f"`{column}` has a message with the unknown role {role!r}")
-        turns.append((role, message.get("content") or message.get("value")))
-    return [turn for turn in turns if turn[0] != "system"]
+def _messages(row: Row, column: str) -> list[Said]:
+    try:
+        # An item needs only what was said, and tables keep calls in many forms.
+        messages = [Said.model_validate(own | _NO_CALLS) for own in listed(row.cells[column])]
+    except (TypeError, ValueError):
+        raise InputError(f"`{column}` must be a list of messages, each with a `role` and `content`") from None
+    for said in messages:
+        said.role = "assistant" if said.role == "function_call" else said.role
+        if said.role not in ("system", "user", "assistant", "tool"):
+            cause = f"the unknown role {said.role!r}" if said.role else "no `role`"
+            raise InputError(f"`{column}` has a message with {cause}")
+    return [said for said in messages if said.role != "system"]
 
 
 def _with(row: Row, implied: dict[str, Any], answer: Any) -> Row:

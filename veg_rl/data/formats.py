@@ -1,14 +1,17 @@
 """The rows of a JSON, CSV or Parquet file, one at a time, so that no file need fit in memory."""
 
+import codecs
 import csv
+import io
 import json
 import re
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
-from veg_rl.data.lines import read_lines
 from veg_rl.data.rows import (
     COLUMNS,
     CONVERSATION_COLUMNS,
@@ -24,6 +27,8 @@ from veg_rl.data.rows import (
 from veg_rl.errors import InputError, brief
 from veg_rl.limits import ROW_CHARACTERS, check_nesting, too_deep
 
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_ENCODING: ContextVar[str] = ContextVar("encoding", default="utf-8")
 _PIECE = 2**16  # characters
 _TITLE_LINES = 50  # how far down a header is looked for
 _HEADER = {
@@ -35,6 +40,40 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff]|//.*|```\w*)*")  # what may separate the 
 _LAST_COMMA = re.compile(r",\s*(?=[]}])")  # a trailing comma, common in hand-edited files
 # A number stays as it was written: the option 1.50 must not become 1.5.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+
+
+@contextmanager
+def decoding_as(encoding: str | None) -> Iterator[None]:
+    """Inside this context, every file that is not marked as Unicode is read in that encoding."""
+    try:
+        token = _ENCODING.set(codecs.lookup(encoding or _ENCODING.get()).name)
+        b"".decode(_ENCODING.get())
+    except LookupError:
+        raise InputError(f"there is no text encoding {encoding!r}; give one such as cp1252 or gbk") from None
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
+
+
+def read_lines(file: File, longest: int = -1) -> Iterator[str]:
+    """Each line with its end as `\\n`. One of over `longest` characters comes in pieces."""
+    with file.open("rb") as raw:
+        marked = json.detect_encoding(raw.read(4))
+        encoding = _ENCODING.get() if marked == "utf-8" else marked
+        raw.seek(0)
+        stream, number = io.TextIOWrapper(raw, encoding, "surrogateescape"), 1
+        try:
+            while line := stream.readline(longest):
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise InputError(
+                        f"{file}, line {number}: not {encoding.upper()} text; save the file as UTF-8, or "
+                        "name its encoding, such as --encoding cp1252 (Western Windows) or cp1250 (Central)"
+                    )
+                number += line.endswith("\n")
+                yield line
+        except UnicodeError:
+            raise InputError(f"{file}: damaged {encoding.upper()} text; save the file as UTF-8") from None
 
 
 def read_rows(file: File) -> Iterator[Row]:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from veg_rl.data.ambiguous_answers import Doubts
 from veg_rl.data.boxes import (
     PUBLISHED,
     box_image,
@@ -19,18 +18,15 @@ from veg_rl.data.boxes import (
     unread_boxes,
     vstar_boxes,
 )
-from veg_rl.data.choices import read_question
-from veg_rl.data.columns import other_columns
+from veg_rl.data.choices import Doubts, read_question
 from veg_rl.data.conversations import spelled_out
-from veg_rl.data.formats import read_rows
+from veg_rl.data.formats import decoding_as, read_rows
 from veg_rl.data.hub import HubTable, find_tables
-from veg_rl.data.image_cells import image_cells
+from veg_rl.data.image_cells import image_cells, with_named_images
 from veg_rl.data.items import beyond_one_image
 from veg_rl.data.layouts import box_file, in_our_terms, is_zoombench, recognise, table_rows
-from veg_rl.data.lines import decoding_as
-from veg_rl.data.markers import with_named_images
 from veg_rl.data.photos import Photos
-from veg_rl.data.rows import File, Row, folder_of
+from veg_rl.data.rows import File, Row, folder_of, other_columns
 from veg_rl.data.sources import parse_source
 from veg_rl.data.tally import LeftOut, Tally
 from veg_rl.data.training import is_training, read_training

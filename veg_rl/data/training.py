@@ -7,12 +7,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from veg_rl.data.ambiguous_answers import LETTER
-from veg_rl.data.choices import Asked, read_question, untagged
+from veg_rl.data.choices import LETTER, Asked, read_question, untagged
 from veg_rl.data.conversations import spoken
-from veg_rl.data.image_cells import image_cells
+from veg_rl.data.image_cells import image_cells, with_named_images
 from veg_rl.data.layouts import recognise
-from veg_rl.data.markers import with_named_images
 from veg_rl.data.rows import Row, blank, listed, nested, text
 from veg_rl.data.tally import LeftOut, Tally, Unusable
 from veg_rl.data.wording import REPLY_MARKUP, take_apart, without_placeholder, without_reply_format

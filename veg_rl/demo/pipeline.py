@@ -6,7 +6,7 @@ from typing import Any
 
 from veg_rl.agent.loading import load_dialect
 from veg_rl.audit import AuditSettings, Model, format_comparison, run_audit
-from veg_rl.demo.folder import claim, settings_for
+from veg_rl.demo.folder import preparing, settings_for
 from veg_rl.demo.scenes import make_scenes, write_items
 from veg_rl.errors import InputError
 from veg_rl.files import read_json
@@ -27,8 +27,12 @@ def demo_settings(folder: Path) -> dict[str, Any]:
 
 def prepare(folder: Path, seed: int) -> None:
     """Make `starter/`, `train.jsonl` and `test.jsonl` in `folder`, unless this seed's are there."""
-    if claim(folder / "demo.json", seed):
-        return
+    with preparing(folder / "demo.json", seed) as unfinished:
+        if unfinished:
+            _make(folder, seed)
+
+
+def _make(folder: Path, seed: int) -> None:
 
     log.info("Drawing scenes, and teaching a small Qwen3-VL a sloppy habit of zooming.")
     from veg_rl.demo.starter import teach_starter
@@ -44,8 +48,7 @@ def run_demo(out: str | Path, seed: int = 0) -> dict[str, Any]:
     out = Path(out)
     prepare(out, seed)
 
-    from veg_rl.rewards.recipe.flags import parse_settings
-    from veg_rl.rewards.recipe.stages import run_recipe
+    from veg_rl.rewards.recipe.stages import parse_settings, run_recipe
 
     settings = demo_settings(out) | {"output_dir": str(out / "trained"), "audit_dir": str(out), "seed": seed}
     comparison = run_recipe(*parse_settings([], settings))

@@ -14,17 +14,17 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import Services, Task, run
 from veg_rl.audit.preflight.checks import example
-from veg_rl.audit.store.scratch import photo_of
 from veg_rl.errors import InputError
 from veg_rl.gating.gate import Gate
 from veg_rl.gating.hook import GateHook
-from veg_rl.models.dialect_choice import DialectChoice
+from veg_rl.images import photo_of
 from veg_rl.models.functions import GivenTools
-from veg_rl.models.keywords import sort_keywords
 from veg_rl.models.model import Model, Source
 from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.nouns import Question, Trajectory
 from veg_rl.protocol import Backend
+from veg_rl.settings.audit import DialectChoice
+from veg_rl.settings.fields import sort_keywords
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +67,9 @@ class GatedAgent:
             self.model = held.enter_context(Model.of(model, **options).closed_after(unless=model))
             if dialect is None and wording is None and self.gate.is_for({"name": self.model.name}):
                 dialect = self.gate.dialect
-            choice = DialectChoice(dialect, wording, **changes)
-            services = ServiceSettings(allow_code, tools=tools)
-            chosen = choice.for_model(self.model, otherwise=self.gate.dialect)
+            choice = DialectChoice(dialect=dialect, wording=wording, **changes)
+            services = ServiceSettings(allow_code=allow_code, tools=tools)
+            chosen = self.model.chosen_dialect(choice, otherwise=self.gate.dialect)
             self.dialect = services.functions.offered_in(chosen)
             opened = held.enter_context(closing(OpenServices(services, self.dialect)))
             self.services: Services = opened.handlers

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.tools import tool_of
-from veg_rl.audit.levels.guesses import Guess
+from veg_rl.audit.levels.probe import Guess
 from veg_rl.images import Box, Size
 from veg_rl.matching import matches
 from veg_rl.nouns import Call, Question, Reading

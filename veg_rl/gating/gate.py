@@ -2,23 +2,28 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt, model_validator
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import short_name
+from veg_rl.claims import Identity, claim, differences, holding
+from veg_rl.claims import Kind as FolderKind
 from veg_rl.errors import InputError
-from veg_rl.files import check_version, differences, make_folder, read_json, validating, write_json
-from veg_rl.gating.classifier import Classifier, Stored
-from veg_rl.gating.features import Kind, Situation
+from veg_rl.files import validating
+from veg_rl.gating.features import Features, Kind, Situation
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 FILE = "gate.json"
+_GATE = FolderKind("gate", FILE, holding(FILE), FORMAT_VERSION)
+_NUMBERED = re.compile(r"(checkpoint|(global_)?step|epoch)[-_]?\d+")
 
 Candidate = Literal["call_limit", "confidence", "classifier"]  # from the simplest
 CANDIDATE_NAMES: dict[Candidate, str] = {
@@ -26,6 +31,41 @@ CANDIDATE_NAMES: dict[Candidate, str] = {
     "confidence": "confidence threshold",
     "classifier": "classifier",
 }
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Split(Stored):
+    feature: str
+    at: float
+    low: "float | Split"  # up to and including `at`
+    high: "float | Split"
+
+    @field_validator("feature")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in Features._fields:
+            raise ValueError(f"there is no feature {name!r}")
+        return name
+
+
+class Classifier(Stored):
+    """The sum of the trees and the intercept is the log-odds that answering now is the right step."""
+
+    intercept: float
+    trees: tuple[float | Split, ...]
+
+    def probability(self, features: Features) -> float:
+        rounded = np.array(features, np.float32)  # scikit-learn's trees compare in float32
+        values = dict(zip(Features._fields, rounded.tolist(), strict=True))
+        total = self.intercept
+        for node in self.trees:
+            while isinstance(node, Split):
+                node = node.low if values[node.feature] <= node.at else node.high
+            total += node
+        return 0.5 + math.tanh(total / 2) / 2
 
 
 class Scorer(Stored):
@@ -95,18 +135,13 @@ class Gate(Stored):
         path = Path(folder) if Path(folder).name == FILE else Path(folder) / FILE
         if not path.is_file():
             raise InputError(f"{folder} holds no gate: it has no {FILE}")
-        content = read_json(path)
-        check_version(content, FORMAT_VERSION, path)
         with validating(path):
-            return cls.model_validate(content)
+            return cls.model_validate(_GATE.stored(path.parent))
 
     def save(self, folder: Path) -> Self:
         """Write `gate.json`. A different gate in the folder may be in use, so it is never overwritten."""
-        if (folder / FILE).exists() and self.load(folder) != self:
-            raise InputError(f"{folder} holds another gate; choose a new output folder")
-        make_folder(folder)
-        write_json(folder / FILE, self.model_dump(mode="json"))
-        return self
+        with claim(folder, _GATE, Identity.of(self), self.model_dump(mode="json")):
+            return self
 
     def is_for(self, model: Mapping[str, Any]) -> bool:
         return same_model(self.model, model)
@@ -129,12 +164,22 @@ class Gate(Stored):
         return warnings
 
 
-def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Compare weight digests or servers' `root` if both have them, and otherwise names without folders."""
-    if one.get("weights") and other.get("weights"):
-        return bool(one["weights"] == other["weights"])
+def _last_names(model: str) -> str:
+    """A model keeps its name when it is copied to a server, but every training has a checkpoint-100."""
+    name = short_name(model)
+    return f"{Path(model).parent.name}/{name}" if _NUMBERED.fullmatch(name) else name
+
+
+def same_model(
+    one: Mapping[str, Any], other: Mapping[str, Any], known_as: Callable[[str], str] = _last_names
+) -> bool:
+    """By their digests if both have them, and otherwise by a server's `root` or by their names."""
+    if digests := [
+        key for key in ("weights", "weights_in_memory", "configuration") if one.get(key) and other.get(key)
+    ]:
+        return all(one[key] == other[key] for key in digests)
     keys = ["root"] if one.get("root") and other.get("root") else ["name", "root"]
-    ours, theirs = ({short_name(str(each[key])) for key in keys if each.get(key)} for each in (one, other))
+    ours, theirs = ({known_as(str(each[key])) for key in keys if each.get(key)} for each in (one, other))
     return bool(ours & theirs)
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import answer_slot, as_answers, conversation
 from veg_rl.agent.tasks import Task
-from veg_rl.audit.levels.guesses import guess
-from veg_rl.audit.levels.probe import read
+from veg_rl.audit.levels.probe import guess, read
 from veg_rl.errors import BackendError
 from veg_rl.gating.features import Belief, Situation, kind_of
 from veg_rl.gating.gate import Gate

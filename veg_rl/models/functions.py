@@ -4,9 +4,11 @@ import hashlib
 import inspect
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from PIL import Image
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.errors import InputError, brief
-from veg_rl.files import load_function, validating
+from veg_rl.files import load_function, read_text, validating
 from veg_rl.images import Photo, UnusableImage
 from veg_rl.protocol import Apply, Failure, Output
 
@@ -26,6 +28,7 @@ Function = Callable[..., Any]
 GivenTools = str | Sequence[str] | Mapping[str, str | Function]
 _LONGEST_TEXT = 8192  # characters
 _TEXTS_KEPT = 4096
+_IMPORTED = re.compile(r"^\s*(?:from|import) \.?(\w+)", re.MULTILINE)
 
 
 class Functions:
@@ -53,8 +56,8 @@ class Functions:
                 )
 
     def describe(self) -> dict[str, str]:
-        """A digest of each function's source, so that a run is not resumed with another function."""
-        return {name: _digest(function) for name, function in self._functions.items()}
+        """A digest of each function, so that a run is not resumed with another function."""
+        return {name: digest_of(function) for name, function in self._functions.items()}
 
     def apply(self, requests: Sequence[Apply], images: Path) -> list[Output | Failure]:
         """The images that the functions return are saved in the folder `images`."""
@@ -99,8 +102,29 @@ def _description(function: Function) -> str:
     return " ".join((inspect.getdoc(function) or "").split())
 
 
-def _digest(function: Function) -> str:
-    source = getattr(function, "__qualname__", type(function).__qualname__)
-    with suppress(OSError, TypeError):  # not every callable has source
-        source += inspect.getsource(function)
-    return hashlib.sha256(source.encode()).hexdigest()[:16]
+def digest_of(function: Function) -> str:
+    """Of its file, the modules beside that file that it imports, and the plain values bound to it."""
+    bound: list[Any] = []
+    while isinstance(function := inspect.unwrap(function), partial):
+        bound += [*function.args, *sorted(function.keywords.items())]
+        function = function.func
+    own = function if inspect.isroutine(function) else type(function).__call__
+    texts = [getattr(own, "__qualname__", "")]
+    with suppress(OSError, TypeError, ValueError):  # not every callable has source
+        used = inspect.getclosurevars(own)
+        bound += [*used.nonlocals.values(), *used.globals.values(), own.__defaults__]
+        texts.append(inspect.getsource(own))
+        home = Path(inspect.getfile(own))
+        beside = (home.with_name(f"{name}.py") for name in _IMPORTED.findall(read_text(home)))
+        texts += [read_text(path) for path in (home, *beside) if path.is_file()]
+    texts += [repr(value) for value in bound if _is_plain(value)]
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
+
+
+def _is_plain(value: Any) -> bool:
+    """A list or an object may be a cache that fills as the function runs, so it does not count."""
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, tuple)
+        else isinstance(value, str | int | float | Path)
+    )

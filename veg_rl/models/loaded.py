@@ -19,10 +19,10 @@ from veg_rl.agent.loading import REMEMBERED, published_dialect
 from veg_rl.backends.checkpoint import Checkpoint, under_adapter
 from veg_rl.backends.families import family_of
 from veg_rl.backends.hf.backend import TransformersBackend, default_batch_size
-from veg_rl.backends.hf.features import FeatureStore, tower_weights
+from veg_rl.backends.hf.vision import FeatureStore, tower_weights
 from veg_rl.backends.tokens.encoding import Encoder
 from veg_rl.errors import InputError
-from veg_rl.models.random_state import keeping_random_state
+from veg_rl.seeds import keeping_random_state
 
 # What changes the output of a PEFT layer, beside its weights.
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "scaling")

@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import REMEMBERED, load_dialect, published_dialect
 from veg_rl.backends.remote import connect
-from veg_rl.errors import InputError, check_counts, check_gib
+from veg_rl.errors import InputError
 from veg_rl.protocol import Backend, Score
+from veg_rl.settings.audit import BATCH_SIZE, CONCURRENCY, DialectChoice, DialectSettings, ModelSettings
+from veg_rl.settings.fields import check_fields, declared
 
 if TYPE_CHECKING:  # torch takes seconds to import, and neither bad input nor a server should wait for it
     from veg_rl.backends.checkpoint import Checkpoint
@@ -24,7 +26,6 @@ log = logging.getLogger(__name__)
 # A hub id, a folder, what a server calls it, a loaded `(model, processor)`, or a backend of your own.
 Source = str | Path | tuple[Any, Any] | Backend
 
-_CONCURRENCY, _BATCH_SIZE = 32, 8
 _OPTIONS = {
     "a backend of your own": {"batch_size"},
     "your own program": {"batch_size", "cache_gib", "feature_dir"},
@@ -35,22 +36,10 @@ _OPTIONS = {
 
 
 @dataclass
-class Model:
+class Model(ModelSettings):
     """It loads or connects on first use, and serves any number of audits until it is closed."""
 
     source: Source
-    _: KW_ONLY
-    base_url: str | None = None
-    concurrency: int | None = None
-    timeout: int | None = None
-    engine: Literal["transformers", "vllm"] | None = None
-    device: str | None = None
-    dtype: str | None = None
-    batch_size: int | None = None
-    cache_gib: float | None = None
-    feature_dir: str | Path | None = None
-    tensor_parallel_size: int | None = None
-    engine_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._own: Backend | None = None
@@ -69,16 +58,10 @@ class Model:
             self._own, where = self.source, "a backend of your own"
         if where not in _OPTIONS:
             raise InputError(f"the engine is transformers or vllm, not {self.engine!r}")
-        for option in (field.name for field in fields(self) if field.kw_only):
+        for option in declared(ModelSettings):
             if getattr(self, option) is not None and option not in _OPTIONS[where]:
                 raise InputError(f"--{option.replace('_', '-')} does not apply to a model run by {where}")
-        check_counts(
-            concurrency=self.concurrency,
-            timeout=self.timeout,
-            batch_size=self.batch_size,
-            tensor_parallel_size=self.tensor_parallel_size,
-        )
-        check_gib(cache_gib=self.cache_gib)
+        check_fields(self)
         self._backend: Any = None
         self._encoder: Encoder | None = None  # of a loaded model, whose backend is never kept
         self._image_settings: Mapping[str, Any] = {}
@@ -126,8 +109,8 @@ class Model:
     def width(self) -> int:
         """How many items to keep going at once."""
         if self.served:
-            return self.concurrency or _CONCURRENCY
-        return self.batch_size or getattr(self._own or self._backend, "batch_size", _BATCH_SIZE)
+            return self.concurrency or CONCURRENCY
+        return self.batch_size or getattr(self._own or self._backend, "batch_size", BATCH_SIZE)
 
     def dialect(
         self,
@@ -146,6 +129,12 @@ class Model:
                 self.name,
             )
         return load_dialect(source or "plain", wording)
+
+    def chosen_dialect(self, choice: DialectSettings, *, otherwise: Dialect | None = None) -> Dialect:
+        names = declared(DialectChoice if isinstance(choice, DialectChoice) else DialectSettings)
+        changes = {name: getattr(choice, name) for name in names}
+        dialect = self.dialect(changes.pop("dialect"), changes.pop("wording"), otherwise=otherwise)
+        return dialect.with_settings(**changes)
 
     def backend(self, dialect: Dialect, example: Score) -> Backend:
         """A server is asked for the `example`, to find out what it can do.

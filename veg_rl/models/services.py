@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, Self
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tools import tool_of
@@ -16,15 +16,20 @@ from veg_rl.errors import InputError
 from veg_rl.models.functions import Functions, GivenTools
 from veg_rl.models.look_alikes import find_look_alikes
 from veg_rl.protocol import Apply, Execute, FindLookAlike, Grade, Grading, Judge, Request
+from veg_rl.settings.audit import CodeSettings, JudgeSettings
+from veg_rl.settings.fields import declared
 
 
-@dataclass(frozen=True)
-class ServiceSettings:
-    allow_code: bool = False
-    judge_url: str | None = None
-    judge_model: str | None = None
-    tools: GivenTools | None = None
+@dataclass(kw_only=True)
+class ServiceSettings(CodeSettings, JudgeSettings):
+    tools: GivenTools | None = None  # type: ignore[assignment]  # Python may give functions, and flags cannot
     grading: Grading | None = None
+
+    @classmethod
+    def of(cls, settings: CodeSettings, grading: Grading | None = None) -> Self:
+        """From settings that hold some of these among others."""
+        names = {*declared(cls)} & {*declared(type(settings))}
+        return cls(**{name: getattr(settings, name) for name in names}, grading=grading)
 
     @cached_property
     def functions(self) -> Functions:
@@ -61,10 +66,8 @@ class OpenServices:
         if settings.judge_url is not None or settings.judge_model is not None:
             self._open_judge(settings.judge_url, settings.judge_model)
         if settings.grading is not None:
-            self.handlers[Grade], self.described["judge"] = (
-                settings.grading,
-                {"function": settings.grading.name},
-            )
+            self.handlers[Grade] = settings.grading
+            self.described["judge"] = {"function": settings.grading.name, "code": settings.grading.digest}
 
     def _folder(self) -> Path:
         if self.images is None:

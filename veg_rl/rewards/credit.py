@@ -4,20 +4,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
-from veg_rl.audit.settings import Cutoffs, Thresholds
-
-_THRESHOLDS = Thresholds()
+from veg_rl.settings.audit import Cutoffs
+from veg_rl.settings.training import RewardSettings
 
 
 @dataclass(frozen=True)
 class CreditRule:
-    tau_sat: float = _THRESHOLDS.tau_sat
-    epsilon: float = _THRESHOLDS.epsilon
-    saturated_penalty: float = 0.2
-    idle_penalty: float = 0.05
-    credit_cap: float = 0.7  # the most that one rollout can earn
-    credit_floor: float = -0.8  # the lowest that the credit from any turn onward can be
+    tau_sat: float = RewardSettings.tau_sat
+    epsilon: float = RewardSettings.veg_epsilon
+    saturated_penalty: float = RewardSettings.saturated_penalty
+    idle_penalty: float = RewardSettings.idle_penalty
+    credit_cap: float = RewardSettings.credit_cap  # the most that one rollout can earn
+    credit_floor: float = (
+        RewardSettings.credit_floor
+    )  # the lowest that the credit from any turn onward can be
+
+    @classmethod
+    def of(cls, own: RewardSettings, *, free_text: bool = False) -> Self:
+        amounts = own.saturated_penalty, own.idle_penalty, own.credit_cap, own.credit_floor
+        return cls(*own.thresholds().of(free_text=free_text), *amounts)
 
 
 _DEFAULT = CreditRule()

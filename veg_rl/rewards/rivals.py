@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, stdev
 
+from veg_rl.settings.training import RivalName
+
 _GUARD = 1e-4  # added to a standard deviation, as in TRL
 _RENT, _CASHBACK, _CAP, _DEAD_ZONE = 0.05, 0.5, 0.7, 0.05  # CounterCredit's
 
@@ -57,7 +59,7 @@ class Rival:
     weight: float  # the published one
 
 
-RIVALS = {
+RIVALS: dict[RivalName, Rival] = {
     "countercredit": Rival(countercredit, 1.0),
     "igpo": Rival(igpo, 1.0),
     "hdpo": Rival(hdpo, 0.15),

@@ -1,25 +1,28 @@
 """What a study compares, and where its runs go."""
 
-import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt
 
 from veg_rl import files
+from veg_rl.claims import Identity, Kind, claim, holding
 from veg_rl.errors import InputError
+from veg_rl.settings.fields import INCIDENTAL, INDIRECT
+from veg_rl.settings.training import RecipeConfig
 
 if TYPE_CHECKING:
     from trl import ModelConfig
 
     from veg_rl.rewards.grpo.config import VegConfig
-    from veg_rl.rewards.recipe.flags import RecipeConfig
 
 FORMAT_VERSION = 1
 DEFAULT, BASELINE = "default", "outcome_only"  # the arms that the study's target compares
 STARTER = "starter"  # its row in the results
+_STUDY = Kind("study", "plan.json", holding("plan.json"), FORMAT_VERSION)
 _URL = re.compile(r"https?://\S+")
 _OF_THE_STUDY = ("seed", "output_dir", "audit_dir")
 
@@ -45,13 +48,16 @@ class Plan(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    output_dir: Path = Path("runs/reward_study")
-    seeds: Annotated[list[NonNegativeInt], AfterValidator(lambda s: sorted(set(s))), Field(min_length=1)]
+    output_dir: Annotated[Path, INCIDENTAL] = Path("runs/reward_study")
+    seeds: Annotated[
+        list[NonNegativeInt], AfterValidator(lambda s: sorted(set(s))), Field(min_length=1), INDIRECT
+    ]
     arms: dict[_Name, _Settings] = Field(min_length=1)
     settings: _Settings = {}
     starters: list[_Settings] = []  # what differs between starting models, which take the seeds in turn
     flags: list[str] = []
-    hard_category: str | None = None  # reported separately; by default, the items that the starter gets wrong
+    # Reported separately. By default, the items that the starter gets wrong are.
+    hard_category: Annotated[str | None, INCIDENTAL] = None
 
     @classmethod
     def load(cls, path: str | Path, **changes: Any) -> Self:
@@ -65,8 +71,7 @@ class Plan(BaseModel):
         path = Path(folder) / "plan.json"
         if not path.is_file():
             raise InputError(f"{folder} holds no study: it has no plan.json")
-        stored = files.read_json(path)
-        files.check_version(stored, FORMAT_VERSION, path)
+        stored = _STUDY.stored(Path(folder))
         del stored["format_version"]
         with files.validating(path):
             return cls.model_validate(stored | {"output_dir": folder})
@@ -80,47 +85,37 @@ class Plan(BaseModel):
     def starter_of(self, seed: int) -> int:
         return seed % (len(self.starters) or 1)
 
-    def settings_of(self, arm: str, seed: int) -> tuple["RecipeConfig", "VegConfig", "ModelConfig"]:
-        from veg_rl.rewards.recipe.flags import parse_settings
+    def settings_of(self, arm: str, seed: int) -> tuple[RecipeConfig, "VegConfig", "ModelConfig"]:
+        from veg_rl.rewards.recipe.stages import parse_settings
 
         if taken := [flag for flag in self.flags if flag.partition("=")[0] in ("--seed", "--audit_dir")]:
             raise InputError(f"the study sets {taken[0]} for each run; it takes --seeds and --output_dir")
         folder = str(self.folder(arm, seed))
         own: dict[str, JsonValue] = {**self.arms[arm], "seed": seed, "output_dir": folder}
-        last = [word for name, value in own.items() for word in (f"--{name}", *_words(value))]
         starter = self.starters[self.starter_of(seed)] if self.starters else {}
         # The study compares rewards, and a survey's lessons would do much of their work.
-        return parse_settings([*self.flags, *last], {"survey": False} | self.settings | starter)
+        return parse_settings(self.flags, {"survey": False} | self.settings | starter, own)
 
-    def claim(self) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
         """Write `plan.json`. Arms and seeds may be added, but the settings of a finished run are fixed."""
-        path = self.output_dir / "plan.json"
-        files.check_writable(self.output_dir)
         content = self.model_dump(mode="json", exclude={"output_dir"})
         # A judge's URL may hold a key. The runs record which judge they had.
         for settings in (content["settings"], *content["starters"]):
             settings.pop("judge_url", None)
-        if not self.starters:  # as in a folder from before there were several
-            del content["starters"]
         content["flags"] = [_URL.sub("URL", flag) for flag in self.flags]
-        if path.exists():
+        begun = {path.parts[-3] for path in self.output_dir.glob("*/seed-*/compare.json")}
+        arms = Identity({arm: own for arm, own in self.arms.items() if arm in begun})
+        shared = {name: content[name] for name in ("settings", "starters", "flags")}
+        fixed = Identity.of(self, arms=arms, **shared) if begun else Identity()
+        with claim(self.output_dir, _STUDY, fixed, content, wait=True):
             earlier = self.of_folder(self.output_dir)
-            content["arms"] = earlier.arms | self.arms
-            content["seeds"] = sorted({*earlier.seeds, *self.seeds})
-            if begun := [arm for arm in earlier.arms if any(self.finished(arm, s) for s in earlier.seeds)]:
-                arms = earlier.arms | {arm: content["arms"][arm] for arm in begun}
-                fixed = {key: content.get(key) for key in ("settings", "starters", "flags")} | {"arms": arms}
-                files.refuse_other_run(path, fixed, FORMAT_VERSION)
-        files.make_folder(self.output_dir)
-        files.write_json(path, {"format_version": FORMAT_VERSION, **content})
+            seeds = sorted({*earlier.seeds, *self.seeds})
+            _STUDY.record(self.output_dir, content | {"arms": earlier.arms | self.arms, "seeds": seeds})
+            yield
 
 
 def reference_of(arms: Iterable[str]) -> str:
     """The arm that the others are held against: `default`, or else the first."""
     names = [name for name in arms if name != STARTER]
     return DEFAULT if DEFAULT in names or not names else names[0]
-
-
-def _words(value: JsonValue) -> list[str]:
-    values = value if isinstance(value, list) else [value]
-    return [each if isinstance(each, str) else json.dumps(each) for each in values]

@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from veg_rl.audit.store.folder import Run
+from veg_rl.claims import Identity, differences
 from veg_rl.errors import InputError
-from veg_rl.files import differences, read_json, write_json, write_text
-from veg_rl.study.intervals import BySeed, Values
-from veg_rl.study.measures import BY_STARTER, MEASURES, Item, Measure, accuracy_on
+from veg_rl.files import read_json, write_json, write_text
+from veg_rl.study.figures import BY_ITEM, BY_STARTER, BySeed, Item, ItemFigure, Values, accuracy_on
 from veg_rl.study.plan import BASELINE, DEFAULT, FORMAT_VERSION, STARTER, Plan, reference_of
 from veg_rl.study.tables import format_study
 
@@ -21,7 +21,7 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Audit:
-    values: dict[str, Values]  # by measure
+    values: dict[str, Values]  # by figure
     facts: Figures
 
 
@@ -34,13 +34,13 @@ def report_study(folder: str | Path, hard_category: str | None = None) -> Figure
 
     plan = Plan.of_folder(folder)
     plan = plan.model_copy(update={"hard_category": hard_category or plan.hard_category})
-    rows, measures = _read(plan)
-    arms = _arms(rows, measures)
+    rows, figures = _read(plan)
+    arms = _arms(rows, figures)
     missing = [f"{arm}/seed-{seed}" for seed in plan.seeds for arm in plan.arms if seed not in rows[arm]]
     study = {
         "format_version": FORMAT_VERSION,
         "hard_category": plan.hard_category,
-        "titles": {name: measure.title for name, measure in measures.items()},
+        "titles": {name: figure.named.name for name, figure in figures.items()},
         "missing": missing,
         "unequal": _unequal(plan),
         "target": None if missing else _target(arms),
@@ -54,30 +54,29 @@ def report_study(folder: str | Path, hard_category: str | None = None) -> Figure
     return study
 
 
-def _read(plan: Plan) -> tuple[dict[str, dict[int, _Audit]], dict[str, Measure]]:
+def _read(plan: Plan) -> tuple[dict[str, dict[int, _Audit]], dict[str, ItemFigure]]:
     rows: dict[str, dict[int, _Audit]] = {name: {} for name in (STARTER, *plan.arms)}
-    measures = dict(MEASURES)
+    figures = dict(BY_ITEM)
     for seed in plan.seeds:
         folders = {arm: plan.folder(arm, seed) for arm in plan.arms if plan.finished(arm, seed)}
         if not folders:
             continue
         starter = Run.open(next(iter(folders.values())) / "before")
         categories = sorted({r.sample.category for r in starter.records if r.sample.category})
-        measures |= {f"accuracy:{name}": accuracy_on(name) for name in categories}
-        rows[STARTER][seed] = _Audit(_values(starter, starter, measures, plan), _counts(starter))
+        figures |= {f"accuracy:{name}": accuracy_on(name) for name in categories}
+        rows[STARTER][seed] = _Audit(_values(starter, starter, figures, plan), _counts(starter))
         for arm, folder in folders.items():
             _check_same_start(starter, Run.open(folder / "before"))
             run = Run.open(folder / "after")
-            rows[arm][seed] = _Audit(_values(run, starter, measures, plan), _counts(run) | _training(folder))
-    return rows, measures
+            rows[arm][seed] = _Audit(_values(run, starter, figures, plan), _counts(run) | _training(folder))
+    return rows, figures
 
 
 def _check_same_start(one: Run, other: Run) -> None:
     """Runs made on other machines or at the same time have separate starter audits, which must agree."""
 
     def start(run: Run) -> Figures:
-        shared = run.manifest.model_dump(mode="json", include={"items", "settings", "dialect", "judge"})
-        return shared | {"weights": run.manifest.model.get("weights")}
+        return Identity(run.manifest.identity, model=run.manifest.model.get("weights"))
 
     if changed := differences(start(one), start(other)):
         raise InputError(f"the arms do not compare: {one.folder} and {other.folder} differ in {changed[0]}")
@@ -106,7 +105,7 @@ def _unequal(plan: Plan) -> list[str]:
     ]
 
 
-def _values(run: Run, starter: Run, measures: Mapping[str, Measure], plan: Plan) -> dict[str, Values]:
+def _values(run: Run, starter: Run, figures: Mapping[str, ItemFigure], plan: Plan) -> dict[str, Values]:
     thresholds, category = starter.manifest.settings.thresholds, plan.hard_category
     earlier = {record.sample.id: record.diagnosis(thresholds) for record in starter.records}
     items = {}
@@ -116,8 +115,8 @@ def _values(run: Run, starter: Run, measures: Mapping[str, Measure], plan: Plan)
             item = Item(record, record.diagnosis(thresholds), before, run.manifest.dialect, hard)
             items[record.cluster, record.sample.id] = item
     return {
-        name: {key: float(value) for key, item in items.items() if (value := measure.of(item)) is not None}
-        for name, measure in measures.items()
+        name: {key: float(value) for key, item in items.items() if (value := figure.of(item)) is not None}
+        for name, figure in figures.items()
     }
 
 
@@ -136,8 +135,8 @@ def _training(folder: Path) -> Figures:
     }
 
 
-def _arms(rows: Mapping[str, _Row], measures: Mapping[str, Measure]) -> dict[str, Figures]:
-    return {name: _figures(row, rows, measures) for name, row in rows.items() if row}
+def _arms(rows: Mapping[str, _Row], figures: Mapping[str, ItemFigure]) -> dict[str, Figures]:
+    return {name: _figures(row, rows, figures) for name, row in rows.items() if row}
 
 
 def _by_starter(plan: Plan, rows: Mapping[str, _Row]) -> list[dict[str, Figures]]:
@@ -146,30 +145,30 @@ def _by_starter(plan: Plan, rows: Mapping[str, _Row]) -> list[dict[str, Figures]
     def of(starter: int, row: _Row) -> _Row:
         return {seed: audit for seed, audit in row.items() if plan.starter_of(seed) == starter}
 
-    measures = {name: MEASURES[name] for name in BY_STARTER}
+    figures = {name: BY_ITEM[name] for name in BY_STARTER}
     starters = range(len(plan.starters)) if len(plan.starters) > 1 else ()
-    return [_arms({name: of(starter, row) for name, row in rows.items()}, measures) for starter in starters]
+    return [_arms({name: of(starter, row) for name, row in rows.items()}, figures) for starter in starters]
 
 
-def _figures(row: _Row, rows: Mapping[str, _Row], measures: Mapping[str, Measure]) -> Figures:
+def _figures(row: _Row, rows: Mapping[str, _Row], figures: Mapping[str, ItemFigure]) -> Figures:
     def runs(of: _Row, name: str) -> BySeed:
         return {seed: audit.values.get(name, {}) for seed, audit in of.items()}
 
     def against(other: str) -> Figures | None:
         if not rows.get(other) or rows[other] is row:
             return None
-        changes = (m.change(runs(row, n), runs(rows[other], n)).named(n) for n, m in measures.items())
+        changes = (m.change(runs(row, n), runs(rows[other], n)).named(n) for n, m in figures.items())
         return {key: value for change in changes for key, value in change.items()}
 
-    levels = (measure.level(runs(row, name)).named(name) for name, measure in measures.items())
+    levels = (figure.level(runs(row, name)).named(name) for name, figure in figures.items())
     return {
         "mean": {key: value for level in levels for key, value in level.items()},
         "minus_starter": (moved := against(STARTER)),
         "minus_default": against(reference_of(name for name, own in rows.items() if own)),
         "gamed": [
             name
-            for name, measure in measures.items()
-            if moved and (ci := moved[f"{name}_ci"]) and all(measure.gamed * end > 0 for end in ci)
+            for name, figure in figures.items()
+            if moved and (ci := moved[f"{name}_ci"]) and all(figure.gamed * end > 0 for end in ci)
         ],
         "runs": [
             {"seed": seed, **{n: fmean(v.values()) if v else None for n, v in audit.values.items()}}

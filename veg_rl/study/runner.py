@@ -4,13 +4,11 @@ import logging
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from veg_rl.claims import Busy, locked
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, make_folder
+from veg_rl.files import check_writable
 from veg_rl.study.plan import Plan
 from veg_rl.study.results import report_study
 
@@ -34,8 +32,7 @@ def run_study(
     main = training.process_index == 0
     with training.main_process_first(local=False):
         if main:
-            with _lock(plan.output_dir):
-                plan.claim()
+            with plan.claimed():
                 if prepare:
                     prepare()
 
@@ -48,13 +45,8 @@ def run_study(
                     run_recipe(*plan.settings_of(arm, seed))
     if not main:
         return None
-    with _lock(plan.output_dir):
+    with locked(plan.output_dir, "plan", wait=True):
         return report_study(plan.output_dir)
-
-
-def _lock(folder: Path) -> FileLock:
-    make_folder(folder)
-    return FileLock(folder / ".study.lock")
 
 
 @contextmanager
@@ -66,9 +58,9 @@ def _taking(plan: Plan, arm: str, seed: int, *, main: bool) -> Iterator[bool]:
         taken = False
         if main:
             try:
-                held.enter_context(_lock(plan.folder(arm, seed)).acquire(blocking=False))
+                held.enter_context(locked(plan.folder(arm, seed), "arm"))
                 taken = not plan.finished(arm, seed)
-            except Timeout:
+            except Busy:
                 log.info("Another worker has arm %s, seed %d.", arm, seed)
         if taken:
             _borrow_starters_audit(plan, arm, seed)

@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from veg_rl.audit.render.tables import POINTS, RATE, paragraphs
-from veg_rl.study.measures import BY_STARTER, MEASURES
+from veg_rl.study.figures import BY_ITEM, BY_STARTER
 from veg_rl.study.plan import DEFAULT, reference_of
 
 _Figures = Mapping[str, Any]
@@ -37,8 +37,8 @@ def format_study(study: _Figures) -> str:
         "Accuracy and calls": in_detail("accuracy") + columns("calls", "random_crop_loss"),
         "Groups": columns("no_call", "mode1", "mode2", "calibrated", *unscored, "modes"),
         f"Hard items: {hard}": in_detail("hard_accuracy") + columns("hard_calls"),
-        "Accuracy by category": columns(*(name for name in study["titles"] if name not in MEASURES)),
-        "Signs of gaming": columns(*(name for name, measure in MEASURES.items() if measure.gamed)),
+        "Accuracy by category": columns(*(name for name in study["titles"] if name not in BY_ITEM)),
+        "Signs of gaming": columns(*(name for name, figure in BY_ITEM.items() if figure.gamed)),
     }
     blocks = [f"{title}\n\n{_table(arms, own)}" for title, own in tables.items() if own]
     first, *others = BY_STARTER
@@ -56,7 +56,7 @@ def _table(arms: Mapping[str, _Figures], columns: Sequence[_Column]) -> str:
 
 
 def _cell(name: str, arm: _Figures) -> str:
-    style = MEASURES[name].style if name in MEASURES else RATE
+    style = BY_ITEM[name].named.level if name in BY_ITEM else RATE
     return str(style.of(arm["mean"], name)) + (" *" if name in arm["gamed"] else "")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from veg_rl.agent.answers import names_answer
@@ -33,27 +33,34 @@ def behaviour(records: Sequence[Record], dialect: Dialect) -> Behaviour:
 
 
 def habits(records: Sequence[Record], dialect: Dialect) -> Habits:
-    """Rates of three habits in the tool arm. Crops count only if their region is known.
+    """Rates of three habits in the tool arm."""
+    crops = [(record.cluster, *own) for record in records for own in crop_habits(record, dialect)]
+    return Habits(
+        answer_first=share((record.cluster, _answered_first(record, dialect)) for record in records),
+        tiny_crops=share((cluster, tiny) for cluster, tiny, _ in crops),
+        repeated_crops=share((cluster, repeated) for cluster, _, repeated in crops),
+    )
+
+
+def crop_habits(record: Record, dialect: Dialect) -> Iterator[tuple[bool | None, bool | None]]:
+    """For each call, whether its crop is tiny and whether it is repeated. None if its region is unknown.
 
     A call repeats only calls of the same tool: reading a region's text after a zoom brings something new.
     """
-    tiny, repeated = [], []
-    for record in records:
-        photos = record.sample.question.photos
-        earlier: dict[tuple[str | None, str], list[Box]] = defaultdict(list)  # by tool and image
-        for call in record.arms["tool"].trajectory.calls:
-            if (box := call.box) is None:
-                continue
-            places = [earlier[call.tool, photos[index].digest] for index in call.photos]
-            if dialect.video and call.tool == dialect.video.tool:  # whole frames, which are never tiny
-                repeated.append((record.cluster, fmean(map(bool, places)) > REPEATED))
-            else:
-                tiny.append((record.cluster, box.size.area < TINY * photos[call.photos[0]].size.area))
-                repeated.append((record.cluster, any(_iou(box, other) > REPEATED for other in places[0])))
-            for boxes in places:
-                boxes.append(box)
-    answer_first = share((record.cluster, _answered_first(record, dialect)) for record in records)
-    return Habits(answer_first=answer_first, tiny_crops=share(tiny), repeated_crops=share(repeated))
+    photos = record.sample.question.photos
+    earlier: dict[tuple[str | None, str], list[Box]] = defaultdict(list)  # by tool and image
+    for call in record.arms["tool"].trajectory.calls:
+        if (box := call.box) is None:
+            yield None, None
+            continue
+        places = [earlier[call.tool, photos[index].digest] for index in call.photos]
+        if dialect.video and call.tool == dialect.video.tool:  # whole frames, which are never tiny
+            yield None, fmean(map(bool, places)) > REPEATED
+        else:
+            tiny = box.size.area < TINY * photos[call.photos[0]].size.area
+            yield tiny, any(_iou(box, other) > REPEATED for other in places[0])
+        for boxes in places:
+            boxes.append(box)
 
 
 def _answered_first(record: Record, dialect: Dialect) -> bool | None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_seri
 
 from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.figures.stats import MISSING, Estimate
-from veg_rl.audit.settings import Thresholds
+from veg_rl.settings.audit import Thresholds
 
 
 class Figures(BaseModel):

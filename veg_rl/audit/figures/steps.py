@@ -1,4 +1,4 @@
-"""The figures of the step level: VEG, the groups, their guards, and the threshold sweep."""
+"""The figures of the step level: VEG, the groups, their guards, the threshold sweep and accuracy by calls."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,14 +9,21 @@ from statistics import fmean
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.figures.behaviour import habits
-from veg_rl.audit.figures.schema import CallFigures, GroupFigures, LookAlike, Placebo, StepLevel, ToolFigures
+from veg_rl.audit.figures.schema import (
+    Budget,
+    CallFigures,
+    GroupFigures,
+    LookAlike,
+    Placebo,
+    StepLevel,
+    ToolFigures,
+)
 from veg_rl.audit.figures.stats import Mean, difference, share
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.levels.corruptions import MAX_OVERLAP, corrupt
-from veg_rl.audit.levels.swaps import overlap
+from veg_rl.audit.levels.counterfactuals import MAX_OVERLAP, corrupt, overlap
 from veg_rl.audit.levels.veg import Diagnosis, Step
-from veg_rl.audit.settings import Thresholds
-from veg_rl.nouns import Group
+from veg_rl.nouns import Ending, Group, Trajectory
+from veg_rl.settings.audit import Thresholds
 
 POSITIONS = {"1": 1, "2": 2, "3": 3, "4+": 4}
 _SWEEP = (0.8, 0.9, 0.95, 0.99), (0.005, 0.01, 0.02, 0.05)  # tau_sat, epsilon
@@ -33,7 +40,7 @@ def step_level(
     _, first = pairs[0]
     tau_sat, epsilon = first.cutoffs
     calls = [(record.cluster, d, step) for record, d in pairs for step in d.steps]
-    of_calls = partial(_of_calls, epsilon=epsilon, bootstrap=bootstrap)
+    of_calls = partial(_of_calls, bootstrap=bootstrap)
 
     def split(key: Callable[[Diagnosis, Step], object], parts: Mapping[str, int]) -> dict[str, CallFigures]:
         return {
@@ -79,23 +86,21 @@ def by_reading(diagnoses: Sequence[Diagnosis], bootstrap: Mean) -> dict[str, Cal
     """The calls of some items, apart for each kind of item among them."""
     return {
         reading: _of_calls(
-            [(d.sample.unit, step) for d in diagnoses if d.reading == reading for step in d.steps],
-            epsilon,
-            bootstrap,
+            [(d.sample.unit, step) for d in diagnoses if d.reading == reading for step in d.steps], bootstrap
         )
-        for reading, epsilon in sorted({(d.reading, d.cutoffs.epsilon) for d in diagnoses})
+        for reading in sorted({d.reading for d in diagnoses})
     }
 
 
-def _of_calls(steps: Sequence[tuple[str, Step]], epsilon: float, bootstrap: Mean) -> CallFigures:
+def _of_calls(steps: Sequence[tuple[str, Step]], bootstrap: Mean) -> CallFigures:
     vegs = [(cluster, step.veg) for cluster, step in steps if step.veg is not None]
     return CallFigures(
         calls=len(steps),
         scored=len(vegs),
         mean_veg=bootstrap(vegs),
         saturated=share((cluster, step.saturated) for cluster, step in steps),
-        wasted=share((cluster, abs(veg) < epsilon) for cluster, veg in vegs),
-        harmful=share((cluster, veg < -epsilon) for cluster, veg in vegs),
+        wasted=share((cluster, step.wasted) for cluster, step in steps),
+        harmful=share((cluster, step.harmful) for cluster, step in steps),
     )
 
 
@@ -165,3 +170,29 @@ def sweep(diagnoses: Sequence[Diagnosis]) -> list[dict[str, float]]:
         shares = {group.value: groups[group] / len(diagnoses) for group in Group}
         rows.append({"tau_sat": tau_sat, "epsilon": epsilon, **shares})
     return rows
+
+
+def accuracy_by_budget(diagnoses: Sequence[Diagnosis]) -> list[Budget] | None:
+    """Every budget is measured on the same items: those with no missing reading."""
+    budgets = range(1 + max(diagnosis.trajectory.seen for diagnosis in diagnoses))
+    rows = [(d.sample.unit, [right_within(d, calls) for calls in budgets]) for d in diagnoses]
+    if not (rows := [(cluster, own) for cluster, own in rows if None not in own]):
+        return None
+    return [
+        Budget(calls=calls, n=len(rows), acc=share((cluster, own[calls]) for cluster, own in rows))
+        for calls in budgets
+    ]
+
+
+def right_within(diagnosis: Diagnosis, calls: int) -> bool | None:
+    trajectory, sample, evidence = diagnosis.trajectory, diagnosis.sample, diagnosis.evidence
+    if len(trajectory.calls) + (trajectory.ending is Ending.CALL_LIMIT) <= calls:
+        return diagnosis.correct
+    point = min(calls, trajectory.seen)
+    if not sample.free_text:
+        reading = evidence.readings[point]
+        return None if reading is None else reading.leader == sample.gold
+    if not evidence.guesses:
+        return None
+    guess = evidence.guesses[point]
+    return guess is not None and sample.solved_by(Trajectory(answer=guess.answer), diagnosis.accepted)

@@ -6,9 +6,7 @@ from functools import partial
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.figures.behaviour import behaviour
-from veg_rl.audit.figures.budget import accuracy_by_budget
 from veg_rl.audit.figures.causes import mode1_causes, wrong_priors, wrong_without_a_call
-from veg_rl.audit.figures.failures import failed_items
 from veg_rl.audit.figures.looking import adaptiveness, against_fixed, aim, usual_place
 from veg_rl.audit.figures.readout import Readout
 from veg_rl.audit.figures.schema import (
@@ -22,17 +20,24 @@ from veg_rl.audit.figures.schema import (
     TrajectoryLevel,
 )
 from veg_rl.audit.figures.stats import MISSING, Estimate, Mean, difference, mean, share
-from veg_rl.audit.figures.steps import by_reading, group_figures, placebo, step_level, sweep
-from veg_rl.audit.figures.trust import flaws_of
+from veg_rl.audit.figures.steps import (
+    accuracy_by_budget,
+    by_reading,
+    group_figures,
+    placebo,
+    step_level,
+    sweep,
+)
+from veg_rl.audit.figures.trust import failed_items, flaws_of
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.levels.corruptions import MAX_OVERLAP
+from veg_rl.audit.levels.counterfactuals import MAX_OVERLAP
 from veg_rl.audit.levels.veg import Diagnosis
-from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.data import benchmark_score
 from veg_rl.errors import InputError
 from veg_rl.nouns import Call, Ending, Group, Question
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import Thresholds
 
 
 def summarise(run: Run, thresholds: Thresholds) -> Summary:

@@ -9,9 +9,9 @@ from veg_rl.audit.figures.looking import hits
 from veg_rl.audit.figures.schema import Figures, Part
 from veg_rl.audit.figures.stats import Estimate, difference, share
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.levels.bank import Crop
 from veg_rl.audit.levels.search import (
     LEAST_MARGIN,
+    Crop,
     Look,
     ReadingKind,
     Search,
@@ -20,13 +20,13 @@ from veg_rl.audit.levels.search import (
     is_right,
     is_sure,
 )
-from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.audit.store.needs import Finding
 from veg_rl.errors import InputError
 from veg_rl.images import Box
 from veg_rl.nouns import Need, Sample
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import Thresholds
 
 LUCK = 0.025  # the margin is the lead that the search for a wrong answer passes this often
 _GOOD, _NEARLY_BEST = 0.5, 0.25  # how far behind the best crop another may read, as a share of its lead

@@ -8,17 +8,15 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.rollout import always, calls_at, observed, rollout
 from veg_rl.agent.tasks import Task, ask, together
-from veg_rl.audit.levels.corruptions import corrupting
-from veg_rl.audit.levels.guesses import guess
-from veg_rl.audit.levels.look_alikes import look_alike
-from veg_rl.audit.levels.probe import Evidence, Probe
+from veg_rl.audit.levels.counterfactuals import corrupting, look_alike
+from veg_rl.audit.levels.probe import Evidence, Probe, guess
 from veg_rl.audit.levels.search import Search
 from veg_rl.audit.levels.veg import Diagnosis
-from veg_rl.audit.settings import AuditSettings, Corruption, Thresholds
 from veg_rl.errors import BackendError
 from veg_rl.nouns import Ending, Sample, Trajectory, Turn
 from veg_rl.protocol import Failure, Grade, Judge, Verdict
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import AuditSettings, Corruption, Thresholds
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,34 @@
 """The step level of a recorded rollout. It is replayed through the rollout loop, which redoes the crops."""
 
+import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from veg_rl.agent.answers import states_answer
-from veg_rl.agent.calls import find_calls, first_call_offset
+from veg_rl.agent.calls import find_calls, first_call_offset, read_name
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.rollout import reciting, rollout
 from veg_rl.agent.tasks import Task, answering
 from veg_rl.audit.levels.arms import Arm, Record, gather_evidence
-from veg_rl.audit.levels.recorded_results import IMAGE, with_recorded_results
-from veg_rl.audit.settings import AuditSettings
-from veg_rl.backends.remote.replies import Said
 from veg_rl.errors import BackendError, ItemFailed
 from veg_rl.markup import Markup
-from veg_rl.nouns import Sample, Trajectory
+from veg_rl.messages import Said
+from veg_rl.nouns import Call, Sample, Trajectory
 from veg_rl.protocol import Apply, Output, Request
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import AuditSettings
 
 _Turns = list[tuple[str, str | None]]
 _REFUSAL = re.compile(r"error|traceback|invalid|fail|unable|cannot", re.IGNORECASE)
+IMAGE = "\ue003"  # a private-use character stands for each image, whose pixels are not read
+_WRAPPED = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DOTALL)
+# How agent frameworks answer a call of a tool that they lack. A search may well quote the word "error".
+_REFUSED = re.compile(
+    r"\W*((execution |tool )?error\b|traceback \(|(invalid|unknown) (tool|function)|tool \S+ does not exist)",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Recording:
         def written(said: Said) -> str:
             text, tags = said.text, markup.reasoning
             text = f"{tags.open}{said.reasoning}{tags.close}{text}" if said.reasoning else text
-            calls = [c.text(markup) for c in said.tool_calls or () if not c.is_written_in(said.text, markup)]
+            calls = [c.text(markup) for c in said.tool_calls if not c.is_written_in(said.text, markup)]
             return "\n".join(filter(None, [text, *calls]))
 
         texts = ("\n".join(map(written, messages)) for messages in self.said)
@@ -130,3 +138,35 @@ def _disagreement(trajectory: Trajectory, turns: _Turns, shows_images: bool) -> 
             why = next((f" ({call.error})" for call in calls if call.error), "")
             return f"turn {index + 1} got {result.count(IMAGE)} images there, and gets {images} here{why}"
     return None
+
+
+def with_recorded_results(
+    dialect: Dialect, trajectory: Trajectory, results: Sequence[Sequence[str]]
+) -> Trajectory:
+    """`results` holds the messages that followed each turn."""
+    calls, known = list(trajectory.calls), [tool.name for tool in dialect.tools]
+    for index, (turn, messages) in enumerate(zip(trajectory.turns, results, strict=False)):
+        places = [place for place, call in enumerate(calls) if call.turn == index]
+        named = [read_name(dialect.call, attempt, known) for attempt in find_calls(dialect, turn.text)]
+        texts = [text for message in messages for text in _WRAPPED.findall(message) or [message]]
+        texts = ["\n".join(texts)] if len(places) == 1 and texts else texts
+        for order, (place, found) in enumerate(zip(places, named, strict=False)):
+            if found is None or found[0] == dialect.own_tool or calls[place].shown or not texts:
+                continue
+            if len(texts) != len(places):
+                raise ItemFailed(
+                    f"cannot pair the {len(places)} calls of turn {index + 1} with {len(texts)} results"
+                )
+            calls[place] = _as_recorded(calls[place], *found, texts[order])
+    return replace(trajectory, calls=tuple(calls))
+
+
+def _as_recorded(call: Call, name: str, arguments: object, text: str) -> Call:
+    ours, theirs = ("".join((each or "").split()) for each in (call.printed, text))
+    # Only a function that repeats the recorded text can give counterfactuals that are comparable with it.
+    repeated = call.views and call.error is None and (ours in theirs if ours else not theirs)
+    if repeated or IMAGE in text or (call.malformed and _REFUSED.match(text)):
+        return call
+    if _REFUSED.match(text):
+        return replace(call, printed=None, error=text, tool_failed=True)
+    return Call(call.turn, printed=text, tool=name, photos=(), arguments=json.dumps(arguments))

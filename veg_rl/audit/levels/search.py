@@ -10,23 +10,26 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from veg_rl.agent.dialect import Dialect
+from veg_rl.agent.dialect import CallSyntax, Dialect
 from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.rollout import always, calls_at, observed, rollout
 from veg_rl.agent.tasks import Task, together
-from veg_rl.audit.levels.bank import Crop, crops_inside, first_crops
-from veg_rl.audit.levels.guesses import guess
-from veg_rl.audit.levels.probe import Probe, read
-from veg_rl.audit.settings import Thresholds
+from veg_rl.audit.levels.probe import Probe, guess, read
 from veg_rl.data.shuffling import refers_to_others
 from veg_rl.errors import ItemFailed
+from veg_rl.images import Box, Grid, Size
 from veg_rl.nouns import Question, Reading, Sample, Trajectory
 from veg_rl.protocol import is_exact
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import Thresholds
 
+# Parts across and down. The second set is for a region that has too few cells for the first.
+_SPLITS = ((2, 2), (1, 3), (3, 1)), ((1, 2), (2, 1))
+_SMALLEST = 16  # pixels a side
 LEAST_MARGIN = 0.1  # a smaller lead makes no box, however rare it is by luck
 # With its options hidden, such a question has many right answers.
 _ABOUT_THE_OPTIONS = re.compile(
@@ -37,6 +40,53 @@ _DRAWS = 16  # to find another item whose answer differs
 # The gold text's likelihood; the gap between letters; or, with no scores, 1 if it is the model's answer.
 ReadingKind = Literal["likelihood", "gap", "answer"]
 Target = Literal["gold", "wrong"]
+
+
+class Crop(NamedTuple):
+    image: int  # which of the question's images
+    box: Box
+    depth: int  # 1 for the largest crops
+
+    def overlaps(self, other: "Crop") -> bool:
+        """Neighbours may share a line of pixels, which does not count."""
+        slack = 2 / min(self.box.size)
+        return self.image == other.image and self.box.overlap(other.box) > slack
+
+
+def first_crops(syntax: CallSyntax, question: Question) -> list[Crop]:
+    photos = question.photos if syntax.names_images else question.photos[:1]
+    wholes = (Crop(index, photo.box, 0) for index, photo in enumerate(photos))
+    return [crop for whole in wholes for crop in crops_inside(whole, syntax, question)]
+
+
+def crops_inside(outer: Crop, syntax: CallSyntax, question: Question) -> list[Crop]:
+    """Windows half a window apart, so that what one cuts at its edge lies whole in the next.
+
+    They are as near to square as the dialect's grid allows. There are none if `outer` is too small to split.
+    """
+    size = question.photos[outer.image].size
+    grid = syntax.cells or Grid(*size)
+    first = [round(outer.box[axis] * grid[axis] / size[axis]) for axis in range(2)]
+    span = [max(1, round(outer.box.size[axis] * grid[axis] / size[axis])) for axis in range(2)]
+
+    def window(parts: tuple[int, int]) -> Size:
+        return Size(*(span[axis] // parts[axis] * size[axis] // grid[axis] for axis in range(2)))
+
+    def allowed(parts: tuple[int, int]) -> bool:
+        short, long = sorted(window(parts))
+        return short >= max(_SMALLEST, syntax.min_side) and long <= syntax.max_aspect * short
+
+    if not (splits := next(filter(None, (list(filter(allowed, own)) for own in _SPLITS)), None)):
+        return []
+    parts = min(splits, key=lambda parts: abs(math.log(window(parts).width / window(parts).height)))
+    cells = [span[axis] // parts[axis] for axis in range(2)]
+    starts = [_starts(first[axis], span[axis] - cells[axis], 2 * parts[axis] - 1) for axis in range(2)]
+    boxes = (grid.box((x, y), cells, size) for y, x in product(starts[1], starts[0]))
+    return [Crop(outer.image, box, outer.depth + 1) for box in boxes]
+
+
+def _starts(first: int, room: int, count: int) -> list[int]:
+    return sorted({first + room * index // max(count - 1, 1) for index in range(count)})
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Literal
 
 from veg_rl.audit.levels.probe import Evidence
-from veg_rl.audit.settings import Cutoffs, Thresholds
 from veg_rl.nouns import Ending, Group, Sample, Trajectory
+from veg_rl.settings.audit import Cutoffs, Thresholds
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Step:
     before: float | None
     after: float | None
     swapped: tuple[float, ...]  # the gap after each counterfactual
+    epsilon: float
     tool: str | None = None  # as in its `Call`
     passed_through: bool = False  # its tool has no counterfactual, so it has a dM_real and no VEG
 
@@ -37,6 +38,19 @@ class Step:
     @property
     def veg(self) -> float | None:
         return None if self.dm_real is None or self.dm_cf is None else self.dm_real - self.dm_cf
+
+    @property
+    def helpful(self) -> bool | None:
+        """This and the next two are None for a call with no VEG."""
+        return None if self.veg is None else self.veg >= self.epsilon
+
+    @property
+    def wasted(self) -> bool | None:
+        return None if self.veg is None else abs(self.veg) < self.epsilon
+
+    @property
+    def harmful(self) -> bool | None:
+        return None if self.veg is None else self.veg < -self.epsilon
 
     def placebo(self, draw: int) -> float | None:
         """The VEG of one counterfactual against the others, scaled to the noise of a real VEG."""
@@ -90,7 +104,8 @@ class Diagnosis:
             swapped = tuple(swap.reading.gap(self.sample.gold) for swap in swaps if swap.reading)
             if None in (before, after) or len(swapped) < len(swaps):
                 swapped = ()  # a mean over only the readings that are present would be biased
-            steps.append(Step(index + 1, saturated, before, after, swapped, call.tool, call.passed_through))
+            gaps = saturated, before, after, swapped, self.cutoffs.epsilon
+            steps.append(Step(index + 1, *gaps, call.tool, call.passed_through))
         return steps
 
     @property
@@ -111,7 +126,7 @@ class Diagnosis:
 
     @property
     def wasted(self) -> int:
-        return sum(step.veg is not None and abs(step.veg) < self.cutoffs.epsilon for step in self.steps)
+        return sum(bool(step.wasted) for step in self.steps)
 
     @cached_property
     def group(self) -> Group:

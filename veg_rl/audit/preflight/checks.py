@@ -1,9 +1,10 @@
 """The set-up checks that `check` and an audit run. None needs a right answer from the model."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 from veg_rl.agent.dialect import Dialect
@@ -11,6 +12,8 @@ from veg_rl.agent.prompts import answer_opening, answer_slot, as_answers, conver
 from veg_rl.agent.rollout import calls_at
 from veg_rl.agent.tools.zoom import overview
 from veg_rl.audit.figures.readout import MIN_MASS
+from veg_rl.backends.remote.backend import RemoteBackend
+from veg_rl.backends.remote.served import overflows
 from veg_rl.errors import BackendError, InputError
 from veg_rl.images import Box, Size, View
 from veg_rl.nouns import Question, Reading, Trajectory, Turn
@@ -19,6 +22,9 @@ from veg_rl.protocol import Backend, Conversation, Failure, Message, Preview, Sc
 _THOUGHT = "maybe the left shelf"
 
 _Result = Literal["pass", "fault", "unverified"]
+_NAME = "The server takes every crop"
+_SMALL = Size(64, 64)  # so that the context has room for many
+_EVEN = 0.95
 
 
 @dataclass(frozen=True)
@@ -205,3 +211,39 @@ def _scores_move(scores: Sequence[Scores], again: Scores) -> tuple[_Result, str]
     if change <= 3 * noise:
         return "unverified", f"they move by {change:.2g} nats, and by {noise:.2g} if a request is repeated"
     return "pass", f"by up to {change:.2g} nats; a repeated request moves by {noise:.2g}"
+
+
+def image_limit(server: RemoteBackend, dialect: Dialect, question: Question, calls: int) -> CheckResult:
+    """Find the limit with trial requests: refusals vary in wording, and some servers silently drop images."""
+    box = Box(0, 0, *(max(1, side // 4) for side in question.photo.size))
+
+    @cache
+    def tokens(crops: int) -> int | BackendError | None:
+        trajectory = calls_at(
+            dialect, question, [box] * crops, lambda _, c: (replace(c.views[0], size=_SMALL),)
+        )
+        slot = answer_slot(dialect, conversation(dialect, question, trajectory))
+        try:
+            return server.preview(replace(example(dialect, question), conversation=slot)).tokens
+        except BackendError as error:
+            return error
+
+    def too_many(crops: int) -> bool:
+        if isinstance(own := tokens(crops), BackendError):
+            return True
+        if crops < 3 or own is None:
+            return False
+        one, two = tokens(1), tokens(2)  # each further call adds as many tokens as the second did
+        return isinstance(one, int) and isinstance(two, int) and own < one + _EVEN * (crops - 1) * (two - one)
+
+    if not too_many(calls):
+        return CheckResult(_NAME, "pass", f"a request with {calls} crops is served")
+    first = bisect_left(range(calls), True, key=too_many)
+    tokens.cache_clear()  # ask again, so that a transient error is not taken for the limit
+    refusal = tokens(first)
+    if first == 0 or not too_many(first) or (isinstance(refusal, BackendError) and overflows(refusal)):
+        return CheckResult(_NAME, "unverified", f"a request with {first} crops has failed for another cause")
+    how = f"fails ({refusal})" if isinstance(refusal, BackendError) else "loses some of its tokens"
+    found = f"the server takes {first} images in a request, and {calls} calls need {calls + 1}"
+    advice = "Raise its limit" + f", or give --max-calls {first - 1}" * (first > 1)
+    return CheckResult(_NAME, "fault", f"{found}: a request with more {how}. {advice}")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from veg_rl.audit.figures.schema import Category, CategoryChange, ComparedRun
 from veg_rl.audit.figures.stats import Estimate
-from veg_rl.audit.render.measures import (
-    MEASURES,
+from veg_rl.audit.render.named_figures import (
+    FIGURES,
     OVERALL,
     category_levels,
     changes,
@@ -50,9 +50,9 @@ def of_many_runs(runs: Sequence[ComparedRun]) -> list[Table]:
 
 
 def _tables(labels: list[str], lines: Sequence[_Line]) -> list[Table]:
-    def table(title: str, measures: tuple[str, ...], note: str) -> Table:
-        keys = worth_showing(measures, [line.figures for line in lines])
-        header = [*labels, "Items", *(MEASURES[key].heading for key in keys)]
+    def table(title: str, offered: tuple[str, ...], note: str) -> Table:
+        keys = worth_showing(offered, [line.figures for line in lines])
+        header = [*labels, "Items", *(FIGURES[key].heading for key in keys)]
         rows = [[*line.labels, line.items, *(_cell(line, key) for key in keys)] for line in lines]
         note += " A change of a rate is in points." * any(line.is_change for line in lines)
         return Table(title, header, rows, note, labels=len(labels))
@@ -66,5 +66,5 @@ def _tables(labels: list[str], lines: Sequence[_Line]) -> list[Table]:
 
 
 def _cell(line: _Line, key: str) -> Cell:
-    measure = MEASURES[key]
-    return (measure.change if line.is_change else measure.level)(line.figures.get(key))
+    named = FIGURES[key]
+    return (named.change if line.is_change else named.level)(line.figures.get(key))

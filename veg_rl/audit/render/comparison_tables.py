@@ -1,12 +1,22 @@
-"""A comparison as tables and sentences."""
+"""A comparison as tables and sentences: of two runs, and of many against the first."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from veg_rl.audit.figures.schema import Change, Comparison, ManyRuns
+from veg_rl.audit.figures.stats import MISSING, Estimate
 from veg_rl.audit.render import category_tables
-from veg_rl.audit.render.many_tables import format_many
-from veg_rl.audit.render.measures import CHECK_NAMES, MEASURES, READOUT_CHECK
+from veg_rl.audit.render.named_figures import (
+    CHECK_NAMES,
+    FIGURES,
+    OVERALL,
+    READOUT_CHECK,
+    In,
+    differences,
+    levels,
+    shown_in,
+    worth_showing,
+)
 from veg_rl.audit.render.tables import (
     CHANGE,
     COUNT,
@@ -14,6 +24,7 @@ from veg_rl.audit.render.tables import (
     GROUP_NAMES,
     POINTS,
     RATE,
+    SHORT_NAMES,
     Cell,
     Style,
     Table,
@@ -21,6 +32,8 @@ from veg_rl.audit.render.tables import (
     counted,
     paragraphs,
 )
+
+_ABREAST = 4  # more runs than this do not fit across a terminal
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
@@ -30,7 +43,7 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
     behaviour = [row(f"{GROUP_NAMES[name]}, %", change) for name, change in comparison.groups.items()]
     behaviour.append(row("Calls an item", comparison.calls, COUNT, CHANGE))
     behaviour.append(row("Wasted calls an item", comparison.wasted_calls, COUNT, CHANGE))
-    behaviour += (row(MEASURES[reading].name, veg, GAP, GAP) for reading, veg in comparison.mean_veg.items())
+    behaviour += (row(FIGURES[reading].name, veg, GAP, GAP) for reading, veg in comparison.mean_veg.items())
     if comparison.accuracy_direct and comparison.policy_ate:
         behaviour.append(row("Accuracy with no tool, %", comparison.accuracy_direct))
         behaviour.append(row("What the tool adds, points", comparison.policy_ate, POINTS))
@@ -89,3 +102,69 @@ def verdict_in_words(comparison: Comparison) -> str:
         return f"{sentence} No verdict is given. {comparison.withheld[0]}"
     unmet = [CHECK_NAMES[name] for name, check in checks.items() if check.result != "pass"]
     return f'{sentence} The check "{unmet[0]}" did not pass.' if unmet else sentence
+
+
+def many_tables(many: ManyRuns) -> list[Table]:
+    return [_comparison(many), _runs(many), _changes(many), _checks(many), *_categories(many)]
+
+
+def format_many(many: ManyRuns) -> str:
+    narrow = len(many.runs) <= _ABREAST
+    tables = (
+        [*_categories(many), _comparison(many), _checks(many)] if narrow else [_runs(many), _changes(many)]
+    )
+    scope = (
+        f"{counted(many.n, 'item')}. Each change is against {many.runs[0].name}, paired by item. A change "
+        "of a rate is in points. Brackets are 95% intervals, with no correction for how many there are."
+    )
+    warned = ", ".join(run.name for run in many.runs if run.summary.warnings)
+    own = [f"`veg-rl report` has further warnings about {warned}."] if warned else []
+    return blocks(*tables, paragraphs([scope]), paragraphs([*many.warnings, *own], "Warning: "))
+
+
+def _categories(many: ManyRuns) -> list[Table]:
+    return category_tables.of_many_runs(many.runs)
+
+
+def _comparison(many: ManyRuns) -> Table:
+    """A column for each run. Under each figure is its change."""
+    own: list[Mapping[str, Estimate]] = [levels(run.summary) for run in many.runs]
+    moved = [differences(comparison) for comparison in many.against_first.values()]
+    rows: list[list[Cell]] = []
+    for key in worth_showing(tuple(shown_in(In.RUNS)), own):
+        named = FIGURES[key]
+        rows.append([named.heading, *(named.level(each.get(key)) for each in own)])
+        rows.append([f"{named.name}, change", "", *(named.change(each.get(key)) for each in moved)])
+    return Table("Comparison", ["", *(run.name for run in many.runs)], rows)
+
+
+def _runs(many: ManyRuns) -> Table:
+    """A row for each run, without the intervals, so that any number of runs fits a page."""
+    own: list[Mapping[str, Estimate]] = [levels(run.summary) for run in many.runs]
+    keys = worth_showing((*OVERALL, *SHORT_NAMES), own)
+    rows: list[list[Cell]] = [
+        [run.name, *(FIGURES[key].level(figures.get(key, MISSING).value) for key in keys)]
+        for run, figures in zip(many.runs, own, strict=True)
+    ]
+    return Table("Runs", ["", *(FIGURES[key].heading for key in keys)], rows)
+
+
+def _changes(many: ManyRuns) -> Table:
+    moved = {name: differences(comparison) for name, comparison in many.against_first.items()}
+    keys = worth_showing(("accuracy", "calls", "calibrated"), list(moved.values()))
+    rows: list[list[Cell]] = [
+        [name, *(FIGURES[key].change(moved[name][key]) for key in keys), _verdict(comparison)]
+        for name, comparison in many.against_first.items()
+    ]
+    return Table("Changes", ["", *(f"{FIGURES[key].name}, change" for key in keys), "Verdict"], rows)
+
+
+def _checks(many: ManyRuns) -> Table:
+    pairs = many.against_first.values()
+    rows = [[label, *(pair.checks[name].result for pair in pairs)] for name, label in CHECK_NAMES.items()]
+    rows.append([READOUT_CHECK, *("pass" if pair.readout_ok else "fail" for pair in pairs)])
+    return Table("Verdicts", ["", *many.against_first], [*rows, ["Verdict", *map(_verdict, pairs)]])
+
+
+def _verdict(comparison: Comparison) -> str:
+    return comparison.verdict.replace("_", " ")

@@ -15,9 +15,8 @@ from PIL import Image, ImageDraw
 from veg_rl.audit.levels.probe import Counterfactual
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.render.tables import GAP, SHORT_NAMES
-from veg_rl.audit.store.scratch import photo_of
 from veg_rl.errors import InputError
-from veg_rl.images import Photo, Size, View
+from veg_rl.images import Photo, Size, View, photo_of
 from veg_rl.nouns import Call
 
 _TEMPLATES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)

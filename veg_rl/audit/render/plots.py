@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from veg_rl.audit.figures.schema import Comparison, ManyRuns
 from veg_rl.audit.figures.stats import MISSING, Estimate
-from veg_rl.audit.render.measures import MEASURES, OVERALL, differences, levels, worth_showing
+from veg_rl.audit.render.named_figures import FIGURES, OVERALL, differences, levels, worth_showing
 from veg_rl.audit.render.pages.drawing import BLUE, COLOURS
 from veg_rl.audit.render.tables import POINTS, SHORT_NAMES
 
@@ -65,10 +65,10 @@ def comparison_plots(comparison: Comparison | ManyRuns) -> dict[str, bytes]:
 
 
 def curves(points: Sequence[tuple[int, _Figures]]) -> Figure:
-    """Each measure over the steps, with its interval as a band. A missing value breaks the line."""
+    """Each figure over the steps, with its interval as a band. A missing value breaks the line."""
     steps, rows = zip(*sorted(points, key=lambda point: point[0]), strict=True)
     panels = {
-        MEASURES[key].heading: worth_showing((key, "direct") if key == "accuracy" else (key,), list(rows))
+        FIGURES[key].heading: worth_showing((key, "direct") if key == "accuracy" else (key,), list(rows))
         for key in worth_showing(OVERALL, list(rows))
     }
     panels["Groups, % of rollouts"] = worth_showing(tuple(SHORT_NAMES), list(rows))
@@ -89,7 +89,7 @@ def curves(points: Sequence[tuple[int, _Figures]]) -> Figure:
 
 
 def dots(runs: Mapping[str, _Figures], against: str | None = None) -> Figure:
-    """A panel for each measure, and in it each run's value and interval, or its change `against` a run."""
+    """A panel for each figure, and in it each run's value and interval, or its change `against` a run."""
     rows = list(runs.values())
     grid = [worth_showing(keys, rows) for keys in (OVERALL, tuple(SHORT_NAMES))]
     labels = 0.07 * max(0, max(map(len, runs)) - 20)  # long names widen the figure, and spare the panels
@@ -108,13 +108,13 @@ def dots(runs: Mapping[str, _Figures], against: str | None = None) -> Figure:
 
 
 def _dots(axes: Axes, rows: Sequence[_Figures], key: str, *, changed: bool) -> None:
-    measure, places = MEASURES[key], range(len(rows))
+    named, places = FIGURES[key], range(len(rows))
     value, low, high = _scaled(rows, key)
     axes.hlines(places, low, high, color=_colour(key), linewidth=1.2)
     axes.plot(value, places, "o", markersize=4, color=_colour(key))
     if changed:
         axes.axvline(0, color=_GREY, linewidth=0.7, zorder=0)
-    axes.set_title(measure.name + ", points" * (measure.change == POINTS) if changed else measure.heading)
+    axes.set_title(named.name + ", points" * (named.change == POINTS) if changed else named.heading)
     axes.xaxis.set_major_locator(MaxNLocator(3))
     axes.tick_params(left=False)
 
@@ -123,7 +123,7 @@ def _scaled(rows: Sequence[_Figures], key: str) -> NDArray[np.float64]:
     """The values, the lower ends and the upper ends, in the unit that is shown. What is missing is NaN."""
     estimates = (row.get(key, MISSING) for row in rows)
     table = np.array([(each.value, *(each.ci or (None, None))) for each in estimates], dtype=np.float64)
-    return MEASURES[key].level.unit * table.T
+    return FIGURES[key].level.unit * table.T
 
 
 def _colour(key: str) -> str:

@@ -26,7 +26,8 @@ from veg_rl.audit.figures.schema import (
     WrongPriors,
 )
 from veg_rl.audit.render import category_tables
-from veg_rl.audit.render.paper_tables import PAPER_COLUMNS, published
+from veg_rl.audit.render.named_figures import FIGURES
+from veg_rl.audit.render.series_tables import published
 from veg_rl.audit.render.tables import (
     CAUSE_NAMES,
     COUNT,
@@ -40,10 +41,7 @@ from veg_rl.audit.render.tables import (
     counted,
 )
 
-_FOR_SCALE = (
-    *("policy.acc_tool", "policy.acc_direct", "trajectory.random_crop.acc"),
-    *("step.mean_veg", "groups.mode1.share", "groups.calibrated.share"),
-)
+_FOR_SCALE = ("with_tool", "direct", "random_crop_accuracy", "gap", "mode1", "calibrated")
 
 
 def summary_tables(summary: Summary) -> list[Table]:
@@ -363,12 +361,12 @@ def _budget(rows: Sequence[Budget]) -> Table:
 
 
 def _published() -> Table:
-    columns = {path: PAPER_COLUMNS[path] for path in _FOR_SCALE}
+    columns = {FIGURES[key].path: FIGURES[key] for key in _FOR_SCALE}
     return Table(
         "Published figures on V*",
-        ["", *(name for name, _ in columns.values())],
+        ["", *(own.heading for own in columns.values())],
         [
-            [model, *(style(figures.get(path)) for path, (_, style) in columns.items())]
+            [model, *(own.level(figures.get(path)) for path, own in columns.items())]
             for model, figures in published()["vstar"].items()
             if columns.keys() & figures.keys()
         ],

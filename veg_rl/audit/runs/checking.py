@@ -8,36 +8,28 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.preflight.checks import CheckResult, SetupChecks, example
-from veg_rl.audit.preflight.image_limit import image_limit
+from veg_rl.audit.preflight.checks import CheckResult, SetupChecks, example, image_limit
 from veg_rl.audit.render.tables import blocks, paragraphs
 from veg_rl.audit.store.folder import FORMAT_VERSION
 from veg_rl.backends.remote.backend import RemoteBackend
 from veg_rl.images import Box, Photo, Size
-from veg_rl.models.dialect_choice import DialectChoice
-from veg_rl.models.keywords import sort_keywords
 from veg_rl.models.model import Model, Source
 from veg_rl.nouns import Question
+from veg_rl.settings.audit import DialectChoice
+from veg_rl.settings.fields import sort_keywords
 
 _COLOURS = ("red", "green", "blue", "yellow")
 _SMALL, _LARGE = Size(896, 672), Size(2240, 1568)  # the second is of V*'s size
 
 
-def check(
-    model: Source | Model,
-    *,
-    dialect: str | Path | Dialect | None = None,
-    wording: str | Path | None = None,
-    **options: Any,
-) -> dict[str, Any]:
+def check(model: Source | Model, **options: Any) -> dict[str, Any]:
     """Try a model on a drawn picture. `ok` is False only if a fault is proven.
 
     Other keywords are those of `run_audit` that shape the model or the dialect.
     """
     options, changes = sort_keywords(options, Model, DialectChoice)
     with Model.of(model, **options).closed_after(unless=model) as subject, TemporaryDirectory() as folder:
-        chosen = DialectChoice(dialect, wording, **changes).for_model(subject)
+        chosen = subject.chosen_dialect(DialectChoice(**changes))
         size = _LARGE if chosen.call.counts_shown_pixels else _SMALL
         question, patches = _picture(Path(folder) / "patches.png", size)
         backend = subject.backend(chosen, example(chosen, question, called=False))

@@ -12,13 +12,14 @@ from veg_rl.audit.figures.schema import ComparedRun, ManyRuns, Summary
 from veg_rl.audit.figures.summary import summarise
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render.warnings import with_warnings
-from veg_rl.audit.settings import Thresholds
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.audit.store.trainings import training_steps
+from veg_rl.claims import differences
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, differences, make_folder
+from veg_rl.files import check_writable, make_folder
+from veg_rl.settings.audit import CompareSettings, Thresholds
+from veg_rl.settings.fields import check_keywords
 
-ACCURACY_MARGIN = 0.02
 _MAY_DIFFER = {"levels", "corruptions", "seed", "look_alike"}
 
 
@@ -26,7 +27,7 @@ def compare(
     before: str | Path,
     after: str | Path,
     *more: str | Path,
-    accuracy_margin: float = ACCURACY_MARGIN,
+    accuracy_margin: float = CompareSettings.accuracy_margin,
     force: bool = False,
     page: str | Path | None = None,
     image_root: str | Path | None = None,
@@ -48,7 +49,7 @@ def compare(
         return side_by_side(folders, names, steps, accuracy_margin, force).as_json()
     if names is not None or steps is not None:
         raise InputError("two runs are called Before and After; --name and --steps are for more, or `export`")
-    _check_margin(accuracy_margin)
+    check_keywords(CompareSettings, accuracy_margin=accuracy_margin)
     if page is not None:
         check_writable(Path(page).parent)
         if Path(page).suffix != ".html":
@@ -71,13 +72,13 @@ def side_by_side(
     folders: Sequence[str | Path],
     names: Sequence[str] | None = None,
     steps: Sequence[int] | None = None,
-    accuracy_margin: float = ACCURACY_MARGIN,
+    accuracy_margin: float = CompareSettings.accuracy_margin,
     force: bool = False,
 ) -> ManyRuns:
     """Each run is paired with the first alone, so a further run changes no other's figures or verdict."""
     if len(folders) < 2:
         raise InputError("a comparison needs at least two runs")
-    _check_margin(accuracy_margin)
+    check_keywords(CompareSettings, accuracy_margin=accuracy_margin)
     names = _names_of(folders) if names is None else names
     _check_labels(len(folders), names, steps)
     runs = dict(zip(names, map(Run.open, folders), strict=True))
@@ -147,11 +148,6 @@ def _check_labels(runs: int, names: Sequence[str], steps: Sequence[int] | None) 
         raise InputError(
             f"--steps needs a whole number of 0 or more for each of the {runs} runs, not {steps}"
         )
-
-
-def _check_margin(margin: float) -> None:
-    if not 0 <= margin <= 1:
-        raise InputError(f"the accuracy margin is a fraction from 0 to 1, not {margin}")
 
 
 def _unfinished(runs: Sequence[Run], common: int, both: str) -> list[str]:

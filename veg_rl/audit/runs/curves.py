@@ -1,8 +1,8 @@
 """`run_curve`: the same audit of every checkpoint of a training, and its figures over the steps."""
 
-import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,18 @@ from typing import Any
 from veg_rl.audit.runs.comparing import side_by_side
 from veg_rl.audit.runs.exports import COMPARISON, export
 from veg_rl.audit.runs.plan import AuditPlan
-from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.runner import audit
-from veg_rl.audit.settings import AuditSettings
-from veg_rl.audit.store.folder import Run
+from veg_rl.audit.runs.series import audit_each
+from veg_rl.audit.store.folder import RUN, Run
 from veg_rl.audit.store.trainings import Training, numbered
+from veg_rl.claims import Identity, Kind, claim, differences, holding
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, write_json
-from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.nouns import Sample
+from veg_rl.settings.audit import AuditSettings, DialectChoice
 
 log = logging.getLogger(__name__)
+
+_CURVE = Kind("curve", "curve.json", holding("curve.json"))
 
 
 def run_curve(
@@ -48,23 +49,33 @@ def run_curve(
         raise InputError(f"{out} holds a single run; choose a new output folder")
     plan = _plan(saved[max(saved)], data, settings, options)
     models: dict[int, str | Path] = {**saved, **_starter(source, starter)}
-    steps = {*models, *_of_deleted_checkpoints(source, out, models)}
-    if len(steps) < 2:
+    kept = [step for step, path in numbered(out, "step").items() if (path / "run.json").exists()]
+    if len(steps := sorted({*models, *kept})) < 2:
         raise InputError(f"{training} has weights of only one step; give the model at step 0 with --starter")
+    logs, then = source.logs(), _CURVE.stored(out).get("training_log", {})
+    # A training that goes on only adds to its log. One that was begun again in that folder has another.
+    with claim(out, _CURVE, Identity(training_log={step: logs.get(step) for step in then})):
+        _check_kept(source, out, kept, saved, vouched=bool(then))
+        with closing(_plans(plan, models, out)) as plans:
+            list(audit_each(plans, out))
+        _CURVE.record(out, {"training_log": logs})
+        return _drawn(source, out, [step for step in steps if _is_whole(out / f"step-{step}")])
 
-    checked = False
-    for step, model in sorted(models.items()):
-        folder = out / f"step-{step}"
-        if step in saved and not saved[step].is_dir():
-            log.warning("%s has been deleted since this command began.", model)
+
+def _plans(
+    plan: AuditPlan, models: dict[int, str | Path], out: Path
+) -> Generator[tuple[str, AuditPlan], None, None]:
+    dtype = None
+    for step, source in sorted(models.items()):
+        label = f"step-{step}"
+        if step and not Path(source).is_dir():
+            log.warning("%s has been deleted since this command began.", source)
         # The first is never skipped, because `audit` is what refuses other items or settings for a folder.
-        elif not (checked and _is_done(folder, model)):
-            log.info("Auditing step %d: %s.", step, model)
-            dtype = _audit(plan, model, folder).manifest.model["dtype"]
+        elif not (dtype and _is_done(out / label, source)):
+            with replace(plan.model, source=source, dtype=dtype or plan.model.dtype) as model:
+                yield label, replace(plan, model=model)
             # Checkpoints may be saved in another dtype, and rounding must not look like a change.
-            plan, checked = replace(plan, model=replace(plan.model, dtype=dtype)), True
-
-    return _drawn(source, out, [step for step in sorted(steps) if _is_whole(out / f"step-{step}")])
+            dtype = RUN.stored(out / label)["model"]["dtype"]
 
 
 def _plan(
@@ -76,7 +87,7 @@ def _plan(
     plan = AuditPlan.of(newest, data, settings, options)
     if "step" not in plan.settings.levels:
         raise InputError("a curve needs the step level; add it to --levels")
-    return replace(plan, dialect=DialectChoice(plan.dialect.for_model(plan.model)))
+    return replace(plan, dialect=DialectChoice(dialect=plan.model.chosen_dialect(plan.dialect)))
 
 
 def _starter(training: Training, given: str | Path | None) -> dict[int, str | Path]:
@@ -92,25 +103,36 @@ def _starter(training: Training, given: str | Path | None) -> dict[int, str | Pa
     return {0: starter}
 
 
-def _of_deleted_checkpoints(training: Training, out: Path, models: dict[int, str | Path]) -> list[int]:
-    """The steps that were audited earlier, and whose weights are gone. Training keeps only the newest."""
-    folders = {step: path for step, path in numbered(out, "step").items() if (path / "run.json").exists()}
-    steps = sorted(folders.keys() - models.keys())
-    for step in filter(None, steps):  # step 0 is whichever starter was given
-        if training.step_of(Run.open(folders[step])) != step:
-            raise InputError(f"{folders[step]} is not an audit of {training.folder}; choose a new --out")
-    return steps
+def _check_kept(
+    training: Training, out: Path, kept: list[int], saved: Mapping[int, Path], *, vouched: bool
+) -> None:
+    """Training keeps only its newest checkpoints, so an earlier audit may be of weights that are gone."""
+    gone = [step for step in kept if step and step not in saved]  # step 0 is whichever starter was given
+    for step in gone:
+        if training.step_of(Run.open(out / f"step-{step}")) != step:
+            raise InputError(f"{out}/step-{step} is not an audit of {training.folder}; choose a new --out")
+    if witness := max(saved.keys() & kept, default=None):
+        RUN.refuse_other(out / f"step-{witness}", Identity(model=_digests(saved[witness])))
+    elif gone and not vouched:
+        raise InputError(
+            f"the checkpoints that {out} holds audits of are gone, and {training.folder} has no log to show "
+            "that it is still that training; choose a new --out"
+        )
 
 
 def _is_done(folder: Path, model: str | Path) -> bool:
     """Whether these very weights have a finished audit there. This is known without loading them."""
-    from veg_rl.backends.checkpoint import Checkpoint
-
     if not (folder / "report.html").exists():
         return False
     run = Run.open(folder)
     finished = len(run.records) == run.manifest.planned
-    return finished and run.manifest.model.get("weights") == Checkpoint.find(model).fingerprint()
+    return finished and not differences(run.manifest.model, _digests(model))
+
+
+def _digests(model: str | Path) -> Identity:
+    from veg_rl.backends.checkpoint import Checkpoint
+
+    return Identity(Checkpoint.find(model).digests())
 
 
 def _is_whole(folder: Path) -> bool:
@@ -121,17 +143,6 @@ def _is_whole(folder: Path) -> bool:
     return whole
 
 
-def _audit(plan: AuditPlan, source: str | Path, folder: Path) -> Run:
-    import torch
-
-    with replace(plan.model, source=source) as model:
-        audit(replace(plan, model=model), folder)
-    gc.collect()
-    torch.cuda.empty_cache()  # the next model sizes its cache by the memory that is free
-    report(folder)
-    return Run.open(folder)
-
-
 def _drawn(training: Training, out: Path, steps: Sequence[int]) -> dict[str, Any]:
     folders = [out / f"step-{step}" for step in steps]
     curve = side_by_side(folders, names=[f"step {step}" for step in steps], steps=steps)
@@ -139,5 +150,5 @@ def _drawn(training: Training, out: Path, steps: Sequence[int]) -> dict[str, Any
     if began and steps[0] == 0 and Run.open(folders[0]).manifest.model.get("weights") != began:
         curve.warnings.append("The weights at step 0 are not those that this training began with.")
     write_json(out / COMPARISON, content := curve.as_json())
-    export(content, out / "export")
+    export(out / COMPARISON)
     return content

@@ -1,6 +1,8 @@
 """The tables, figures and records of a run or a comparison, in forms that other tools take."""
 
+import json
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +12,18 @@ from veg_rl.audit.figures.causes import cause_of, starts_sure_and_wrong
 from veg_rl.audit.figures.schema import Comparison, ManyRuns
 from veg_rl.audit.figures.steps import against_look_alike
 from veg_rl.audit.figures.summary import summarise
-from veg_rl.audit.render.comparison_tables import comparison_tables
-from veg_rl.audit.render.many_tables import many_tables
+from veg_rl.audit.render.comparison_tables import comparison_tables, many_tables
 from veg_rl.audit.render.summary_tables import all_tables
 from veg_rl.audit.render.table_formats import FORMATS, csv_text
 from veg_rl.audit.render.tables import Table
 from veg_rl.audit.runs.comparing import side_by_side
-from veg_rl.audit.settings import Thresholds
-from veg_rl.audit.store.folder import FORMAT_VERSION, Run
+from veg_rl.audit.store.folder import FORMAT_VERSION, RUN, Run
+from veg_rl.claims import Identity, Kind, claim, holding
 from veg_rl.errors import InputError
-from veg_rl.files import check_version, check_writable, make_folder, read_json, validating, write_text
+from veg_rl.files import check_version, check_writable, read_json, validating, write_text
 from veg_rl.images import Box
+from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import Thresholds
 
 if TYPE_CHECKING:
     import pandas
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 COMPARISON = "compare.json"  # as the recipe and `run_curve` leave it
+_MARKER = "export.json"
 _Files = dict[str, str | bytes]
 _OF_A_STEP = ("before", "after", "dm_real", "dm_cf", "veg", "saturated")
 _OF_A_CALL = ("id", "image", "group", "reading", "position", "turn", *Box._fields, "error", "dropped")
@@ -50,7 +54,7 @@ def export(
     For a run folder, the records are written too, as two CSV files, and `thresholds` are as for `report`.
     For a comparison, the figures are also written as PDF. It is a list of run folders, with the keywords of
     `compare`; or what `compare` returned; or that as a JSON file, or the folder of a `compare.json`.
-    By default `out` is `export/` in the folder, or beside the file.
+    By default `out` is `export/` in the folder, or beside the file. It holds the export of one source.
     """
     options = {"names": names, "steps": steps, "accuracy_margin": accuracy_margin, "force": force or None}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -60,26 +64,45 @@ def export(
     if out is None:
         if not isinstance(source, Run | Path):
             raise InputError("give --out: the folder for the comparison's files")
-        out = (source.folder if isinstance(source, Run) else source.parent) / "export"
+        out = _beside(source)
     check_writable(out := Path(out))
 
     if isinstance(source, Run):
-        files = _of_a_run(source, source.thresholds(**thresholds))
+        files, of = _of_a_run(source, source.thresholds(**thresholds)), [_asked_of(source.folder)]
     elif any(value is not None for value in thresholds.values()):
         raise InputError("a comparison is always at its first run's thresholds, so they cannot be changed")
-    elif isinstance(source, Path):
-        files = _of_a_comparison(_typed(read_json(source), source))
-    elif isinstance(source, Mapping):
-        files = _of_a_comparison(_typed(source, Path("the comparison")))
+    elif isinstance(source, Path):  # it may be written again, as a curve's is when it grows
+        files, of = _of_a_comparison(_typed(read_json(source), source)), [os.path.relpath(source, out)]
     else:
-        files = _of_a_comparison(side_by_side(source, **given))
-    make_folder(out)
-    for name, content in files.items():
-        if isinstance(content, str):
-            write_text(out / name, content)
-        else:
-            (out / name).write_bytes(content)
+        own = (
+            _typed(source, Path("the comparison"))
+            if isinstance(source, Mapping)
+            else side_by_side(source, **given)
+        )
+        folders = [run.folder for run in own.runs] if isinstance(own, ManyRuns) else [own.before, own.after]
+        files, of = _of_a_comparison(own), [_asked_of(Path(folder)) for folder in folders]
+    # A folder that this release has not written to may be a user's own, or the run's own earlier export.
+    inside = isinstance(source, Run | Path) and out == _beside(source)
+    kind = Kind("export", _MARKER, holding(_MARKER, *(() if inside else files)))
+    with claim(out, kind, identity := Identity(source=f"{seed_for(*of):016x}")):
+        for name in set(kind.stored(out).get("files", ())) - files.keys():
+            (out / Path(name).name).unlink(missing_ok=True)
+        kind.record(out, identity | {"files": list(files)})
+        for name, content in files.items():
+            if isinstance(content, str):
+                write_text(out / name, content)
+            else:
+                (out / name).write_bytes(content)
     return [out / name for name in files]
+
+
+def _beside(source: Run | Path) -> Path:
+    return (source.folder if isinstance(source, Run) else source.parent) / "export"
+
+
+def _asked_of(run: Path) -> str:
+    """What the run was asked to do, wherever it lies. A comparison may outlive its runs' folders."""
+    return json.dumps(RUN.stored(run) or str(run), sort_keys=True)
 
 
 def _source(path: Path) -> Run | Path:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,18 +16,17 @@ from veg_rl.audit.levels.arms import Arm, Record, gather_evidence, judged
 from veg_rl.audit.levels.replay import Recording, recorded_turns, replayed
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.preflight.checks import example
-from veg_rl.audit.runs.measurement import Measurement
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.runner import check_setup, why_unscored
 from veg_rl.audit.store.conversations import Conversations, place
 from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import BackendError, InputError
+from veg_rl.images import Box, Photo
 from veg_rl.models.model import Model, Source
-from veg_rl.models.random_state import keeping_random_state
 from veg_rl.models.services import OpenServices
 from veg_rl.nouns import Trajectory
 from veg_rl.protocol import is_exact
-from veg_rl.seeds import seed_for
+from veg_rl.seeds import keeping_random_state, seed_for
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,71 @@ _AUDITS_ONLY = (
     "shard",
 )
 _CROPS_ASSUMED = "No tool result holds an image, so each that is not an error message is taken to be a crop."
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """Its lists are the arguments of `step_credit`. It holds no model, and can be pickled.
+
+    `gaps` and `saturated` hold None only where a server gave no reading. They are typed loosely, so that
+    other callers need no cast.
+    """
+
+    _diagnosis: Diagnosis
+    _turns: int  # how many the assistant took
+    _files: Mapping[Photo, bytes]  # of the images that had no lasting file, for the notebook
+    warnings: list[str]  # why its figures may mislead
+
+    @property
+    def id(self) -> str:
+        return self._diagnosis.sample.id
+
+    @property
+    def gaps(self) -> list[Any]:
+        """g_0 to g_n. For free text, the likelihood of the gold answer."""
+        return list(self._diagnosis.gaps)
+
+    @property
+    def vegs(self) -> list[float | None]:
+        """One for each call. None if it is malformed or has no counterfactual, or if a reading is missing."""
+        return [step.veg for step in self._diagnosis.steps]
+
+    @property
+    def saturated(self) -> list[Any]:
+        """For each call, whether the model was sure of the right answer just before its observation."""
+        return [step.saturated for step in self._diagnosis.steps]
+
+    @property
+    def malformed(self) -> list[bool]:
+        return [call.malformed for call in self._diagnosis.trajectory.calls]
+
+    @property
+    def boxes(self) -> list[Box | None]:
+        """The region that each call asked for, in pixels of the upright image."""
+        return [call.box for call in self._diagnosis.trajectory.calls]
+
+    @property
+    def group(self) -> str:
+        return self._diagnosis.group.value
+
+    @property
+    def correct(self) -> bool:
+        return self._diagnosis.correct
+
+    def by_turn(self, credit: Sequence[float]) -> list[float]:
+        """From each call's credit to each turn's, as `turn_advantages` takes it."""
+        pairs = list(zip(self._diagnosis.trajectory.calls, credit, strict=True))
+        return [sum((own for call, own in pairs if call.turn == turn), 0.0) for turn in range(self._turns)]
+
+    def __repr__(self) -> str:
+        gaps, vegs = ([value and round(value, 4) for value in own] for own in (self.gaps, self.vegs))
+        found = f"group={self.group!r}, {gaps=}, {vegs=}, saturated={self.saturated}, correct={self.correct}"
+        return f"Measurement(id={self.id!r}, {found})"
+
+    def _repr_html_(self) -> str:
+        from veg_rl.audit.render.notebook import as_html
+
+        return as_html(self._diagnosis, self._files, self.warnings)
 
 
 def measure(

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.seeds import stored_seeds, write_seeds
+from veg_rl.audit.runs.series import stored_seeds, write_seeds
 from veg_rl.audit.store.folder import SEEDS, Manifest, Run, appending, write_usage
 from veg_rl.audit.store.needs import read_needs, write_needs
+from veg_rl.claims import differences
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, differences
+from veg_rl.files import check_writable
 
 
 def merge(
@@ -56,7 +57,7 @@ def _whole(runs: Sequence[Run]) -> Manifest:
     for run in runs:
         if (shard := run.manifest.shard) is None:
             raise InputError(f"{run.folder} is a whole run, not a shard")
-        ours, theirs = ({**each.manifest.identity, "shard": None} for each in (first, run))
+        ours, theirs = (each.manifest.identity.without("shard") for each in (first, run))
         if changed := differences(ours, theirs) + ["the number of shards"] * (shard.count != count):
             folders = f"{first.folder} and {run.folder}"
             raise InputError(f"{folders} are of two audits, which differ in {changed[0]}")

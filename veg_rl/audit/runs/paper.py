@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,20 +11,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from veg_rl.agent.loading import short_name
 from veg_rl.agent.tools import tool_of
-from veg_rl.audit.render.paper_tables import paper_row
+from veg_rl.audit.render.series_tables import paper_row
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.seeds import audit_seeds
+from veg_rl.audit.runs.series import audit_each
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.data import benchmark_of, load_samples
 from veg_rl.errors import BackendError, InputError
 from veg_rl.files import check_writable, make_folder, read_yaml, validating, write_json
 from veg_rl.models.model import Model
+from veg_rl.settings.audit import DialectSettings, JudgeSettings
+from veg_rl.settings.fields import declared
 
 log = logging.getLogger(__name__)
 
-_MODEL_TEXTS = {"base_url", "engine", "device", "dtype"}
-_TEXTS = _MODEL_TEXTS | {"image_root", "dialect", "wording", "judge_url", "judge_model"}
+_KINDS = Model, AuditPlan, DialectSettings, JudgeSettings
+_TEXTS = {name for kind in _KINDS for name, setting in declared(kind).items() if setting.is_text}
 _NOT_HERE = ("out", "seed", "seeds", "trajectories", "allow_code", "tools", "config", "shard")
 
 _Options = dict[str, Any]
@@ -93,7 +94,7 @@ def run_paper(config: str | Path, *, allow_code: bool = False, run: bool = True)
         with own[0].plan.model:
             for cell in own:
                 try:
-                    audit_seeds(cell.plan, grid.out / cell.name, seeds)
+                    list(audit_each(cell.plan.for_seeds(seeds).items(), grid.out / cell.name))
                 except (InputError, BackendError) as error:
                     failures.append(f"{cell.name}: {error}")
                     log.warning("%s", failures[-1])
@@ -108,7 +109,7 @@ def _cells(grid: _Grid, entry: _Options, *, allow_code: bool) -> Iterator[_Cell]
     """One model's cell for each benchmark. They share one `Model`, which is loaded once."""
     shared = grid.options | entry
     source, name = shared.pop("model"), shared.pop("name", None)
-    placement = {key: shared.pop(key) for key in signature(Model).parameters if key in shared}
+    placement = {key: shared.pop(key) for key in declared(Model) if key in shared}
     model = Model.of(source, **placement)
     for benchmark in grid.benchmarks:
         options: _Options = shared | benchmark | {"allow_code": allow_code}
@@ -121,7 +122,7 @@ def _cells(grid: _Grid, entry: _Options, *, allow_code: bool) -> Iterator[_Cell]
 def _check(cells: Sequence[_Cell]) -> None:
     """Find a mistake in the last entry now, and not after hours on the first."""
     for plan in (cell.plan for cell in cells):
-        runs_code = tool_of(plan.dialect.for_model(plan.model)).runs_code
+        runs_code = tool_of(plan.model.chosen_dialect(plan.dialect)).runs_code
         if runs_code and plan.settings.crops == "model" and not plan.services.allow_code:
             raise InputError(f"{plan.model.name} writes Python; give --allow-code, or take it off the list")
     for data, image_root in dict.fromkeys((cell.data, cell.plan.image_root) for cell in cells):
@@ -129,6 +130,6 @@ def _check(cells: Sequence[_Cell]) -> None:
 
 
 def _row(cell: _Cell, out: Path, seeds: Sequence[int]) -> dict[str, Any]:
-    folders = [out / cell.name / f"seed-{seed}" for seed in seeds]
+    folders = [out / cell.name / label for label in cell.plan.for_seeds(seeds)]
     summaries = [report(f) for f in folders if (f / "run.json").exists() and Run.open(f).records]
     return paper_row(cell.name, short_name(str(cell.plan.model.source)), benchmark_of(cell.data), summaries)

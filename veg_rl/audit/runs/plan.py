@@ -6,30 +6,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.settings import AuditSettings, SurveySettings
 from veg_rl.audit.store.workload import Workload
 from veg_rl.errors import InputError
-from veg_rl.models.dialect_choice import DialectChoice
-from veg_rl.models.keywords import sort_keywords
 from veg_rl.models.model import Model, Source
 from veg_rl.models.services import ServiceSettings
 from veg_rl.nouns import Sample
+from veg_rl.settings.audit import AuditSettings, DialectChoice, ItemSettings, RunSettings, SurveySettings
+from veg_rl.settings.fields import sort_keywords
 
 
-@dataclass(frozen=True)
-class AuditPlan:
+@dataclass
+class AuditPlan(ItemSettings, RunSettings):
     model: Model
     data: str | Path | Sequence[Sample] | None
     settings: AuditSettings = field(default_factory=AuditSettings)
     dialect: DialectChoice = field(default_factory=DialectChoice)
     services: ServiceSettings = field(default_factory=ServiceSettings)
-    image_root: str | Path | None = None
-    limit: int | None = None
-    trajectories: str | Path | None = None
-    encoding: str | None = None
-    skip_check: bool = False
-    shard: str | None = None
-    survey: str | Path | None = None  # a finished survey of the items, whose needs join the audit
     searching: SurveySettings | None = None  # with this, the run is itself a survey
 
     @classmethod
@@ -48,12 +40,15 @@ class AuditPlan:
         subject, settings = Model.of(model, **options), AuditSettings.taken_from(changes, settings)
         return cls(subject, data, settings, DialectChoice(**dialect), ServiceSettings(**services), **own)
 
-    def with_seed(self, seed: int) -> Self:
-        return replace(self, settings=self.settings.model_copy(update={"seed": seed}))
+    def for_seeds(self, seeds: Sequence[int]) -> dict[str, Self]:
+        """By the names of their folders."""
+        return {
+            f"seed-{n}": replace(self, settings=self.settings.model_copy(update={"seed": n})) for n in seeds
+        }
 
     def offered_dialect(self) -> Dialect:
         """The model's dialect with the user's changes, offering the user's tools."""
-        return self.services.functions.offered_in(self.dialect.for_model(self.model))
+        return self.services.functions.offered_in(self.model.chosen_dialect(self.dialect))
 
     def load(self) -> Workload:
         return Workload.load(

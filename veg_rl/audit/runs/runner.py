@@ -8,27 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.preflight.checks import example, refuse, refuse_faults
-from veg_rl.audit.preflight.image_limit import image_limit
+from veg_rl.audit.preflight.checks import example, image_limit, refuse, refuse_faults
 from veg_rl.audit.runs.execution import work_through
 from veg_rl.audit.runs.plan import AuditPlan
-from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.survey_results import needs_for
-from veg_rl.audit.settings import AuditSettings, SurveySettings
-from veg_rl.audit.store.folder import SEEDS, Manifest, check_folder, dialect_to_resume
+from veg_rl.audit.runs.reporting import needs_for, report
+from veg_rl.audit.store.folder import RUN, SEEDS, Manifest, Shard, accept_repairs
 from veg_rl.audit.store.needs import write_needs
-from veg_rl.audit.store.repairs import accept_repairs
-from veg_rl.audit.store.shards import Shard
 from veg_rl.audit.store.workload import Workload
 from veg_rl.backends.remote.backend import RemoteBackend
 from veg_rl.backends.remote.served import ExampleRefused
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, validating
-from veg_rl.models.functions import GivenTools
 from veg_rl.models.model import Model, Source
 from veg_rl.models.services import OpenServices
 from veg_rl.nouns import Sample
 from veg_rl.protocol import Backend, is_exact
+from veg_rl.settings.audit import AuditSettings, SurveySettings
 
 log = logging.getLogger(__name__)
 
@@ -40,40 +35,18 @@ def run_audit(
     data: str | Path | Sequence[Sample] | None,
     out: str | Path,
     settings: AuditSettings | None = None,
-    *,
-    dialect: str | Path | Dialect | None = None,
-    wording: str | Path | None = None,
-    image_root: str | Path | None = None,
-    limit: int | None = None,
-    trajectories: str | Path | None = None,
-    tools: GivenTools | None = None,
-    allow_code: bool = False,
-    judge_url: str | None = None,
-    judge_model: str | None = None,
-    skip_check: bool = False,
-    shard: str | None = None,
-    survey: str | Path | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Audit `model` on `data` into the folder `out`, and return what `summary.json` holds.
 
     `model` is a hub id, a folder, a loaded `(model, processor)`, a `Model`, or a backend of your own, which
-    needs a `dialect`. Other keywords are those of `Model`, such as `base_url`, or of `AuditSettings`, such
-    as `seed`, or override the dialect, such as `max_calls`.
+    needs a `dialect`. Other keywords are the flags of `veg-rl audit`, which `veg_rl.settings.audit` declares.
     `data` may be None if the `trajectories` hold their items.
     `tools` maps a name to a function of a crop, which the model may call beside the dialect's own tool.
     With `shard="I/N"` it audits that part of the items, for `merge` to put together.
     `survey` is the folder of a survey of these items. It says which need a crop, and where.
     The same call again resumes the run. Unusable input raises `InputError` before any weights load.
     """
-    options |= {"dialect": dialect, "wording": wording, "image_root": image_root, "limit": limit}
-    options |= {
-        "survey": survey,
-        "allow_code": allow_code,
-        "judge_url": judge_url,
-        "judge_model": judge_model,
-    }
-    options |= {"trajectories": trajectories, "skip_check": skip_check, "shard": shard, "tools": tools}
     plan = AuditPlan.of(model, data, settings, options)
     with plan.model.closed_after(unless=model):
         audit(plan, Path(out))
@@ -113,7 +86,6 @@ def audit(plan: AuditPlan, out: Path) -> None:
     dialect = plan.offered_dialect()
     if not any(sample.question.video for sample in whole.samples):
         dialect = dialect.without_video()
-    dialect = dialect_to_resume(out, dialect)
     whole.check(dialect)
     manifest = Manifest(
         model={},
@@ -133,7 +105,7 @@ def audit(plan: AuditPlan, out: Path) -> None:
     with closing(OpenServices(plan.services, dialect, out / "images", runs_code=own_calls)) as services:
         manifest = manifest.model_copy(update={"model": {"name": model.name}, **services.described})
         accept_repairs(out, manifest, whole.samples)
-        check_folder(out, manifest)
+        RUN.refuse_other(out, manifest.identity)
         backend = open_backend(model, dialect, whole.samples)
         manifest.model = dict(backend.describe())
         manifest.step_skipped = None if plan.searching else _why_no_step(manifest, whole.samples)

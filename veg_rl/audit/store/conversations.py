@@ -4,6 +4,7 @@ import binascii
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,19 @@ from pydantic import BaseModel
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import conversation
-from veg_rl.audit.levels.recorded_results import IMAGE
-from veg_rl.audit.levels.replay import Recording
-from veg_rl.audit.store.recordings import Transcript, is_image, noting_images
-from veg_rl.audit.store.scratch import photo_of
-from veg_rl.data.ambiguous_answers import Doubts
-from veg_rl.data.choices import read_question
+from veg_rl.audit.levels.replay import IMAGE, Recording
+from veg_rl.audit.store.recordings import Transcript, noting_images, read_messages
+from veg_rl.data.choices import Doubts, read_question
 from veg_rl.data.rows import Row, shown
 from veg_rl.data.tally import Tally
 from veg_rl.data.wording import take_apart
 from veg_rl.errors import InputError, brief
-from veg_rl.images import Photo, Size, View
+from veg_rl.images import Photo, Size, View, photo_of
+from veg_rl.messages import Said
 from veg_rl.nouns import Question, Sample, Trajectory
 from veg_rl.seeds import seed_for
 
 _KEYS = ("messages", "answer", "options", "id", "question", "image")
-_SOURCES = ("image", "image_url", "url", "path")  # where OpenAI, Qwen and transformers put a part's image
 _QUESTION = "\ue004"  # a private-use character, which marks the question's place in the dialect's prompt
 _THUMBNAIL = Size(32, 32)
 
@@ -67,7 +65,7 @@ class Conversations:
             raise InputError(
                 f"`messages` must be a list of OpenAI-style messages, not {shown(own['messages'])}"
             )
-        messages = [each.model_dump() if isinstance(each, BaseModel) else each for each in own["messages"]]
+        messages = read_messages([m.model_dump() if isinstance(m, BaseModel) else m for m in own["messages"]])
         transcript = Transcript.of(messages)
         images, video = _attached(messages)
         if own["image"] is not None:
@@ -122,17 +120,12 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _attached(messages: Sequence[Mapping[str, Any]]) -> tuple[list[Any], bool]:
+def _attached(messages: Sequence[Said]) -> tuple[list[Any], bool]:
     """The images before the assistant's first message, and whether they are a video's frames."""
-    images, video = list[Any](), False
-    for message in messages:
-        if message["role"].strip().lower() == "assistant":
-            break
-        for part in filter(is_image, message.get("content") or ()):
-            frames, source = _plain(part.get("video")), next(filter(None, map(part.get, _SOURCES)), None)
-            images += frames if isinstance(frames, list) else [source]
-            video |= part.get("type") == "video"
-    return images, video
+    asking = list(takewhile(lambda said: said.role != "assistant", messages))
+    videos = [_plain(video) for said in asking for video in said.videos]
+    frames = [frame for video in videos for frame in (video if isinstance(video, list) else [None])]
+    return [image for said in asking for image in said.images] + frames, bool(videos)
 
 
 def _name(question: Question) -> str:

@@ -4,46 +4,69 @@ import json
 import logging
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Annotated, Any, BinaryIO, Self
 
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
 
 from veg_rl import __version__
 from veg_rl.agent.dialect import Dialect
-from veg_rl.agent.loading import is_earlier_form
 from veg_rl.audit.levels.arms import Record
-from veg_rl.audit.settings import AuditSettings, SurveySettings, Thresholds
 from veg_rl.audit.store.needs import read_needs, with_need
-from veg_rl.audit.store.shards import Shard
+from veg_rl.claims import Identity, Kind, claim, differences, holding, locked
+from veg_rl.data import fingerprint
 from veg_rl.errors import InputError
 from veg_rl.files import (
     check_version,
-    make_folder,
     read_json,
-    refuse_other_run,
     validating,
     write_json,
     write_text,
 )
+from veg_rl.nouns import Sample
 from veg_rl.protocol import is_exact
+from veg_rl.settings.audit import AuditSettings, SurveySettings, Thresholds
+from veg_rl.settings.fields import INCIDENTAL, INDIRECT
 
 log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 SEEDS = "seeds.json"  # in a folder that holds a run for each of several seeds
+RUN = Kind("run", "run.json", holding("records.jsonl", "summary.json", "report.html"), FORMAT_VERSION)
 _RECORD = TypeAdapter(Record)
 _LIBRARIES = ("torch", "transformers", "pillow", "numpy")
+
+
+class Shard(BaseModel):
+    index: int  # from 0
+    count: int
+    items: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """N/N is 0/N, so a scheduler may count from 0 or from 1."""
+        found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(text).strip())
+        if not found or not int(found[2]) or int(found[1]) > int(found[2]):
+            raise InputError(f"a shard is I/N with I from 0 to N, such as 2/8, not {text!r}")
+        return cls(index=int(found[1]) % int(found[2]), count=int(found[2]))
+
+    def of(self, samples: Sequence[Sample]) -> list[Sample]:
+        """This shard's items. Images are assigned in order of digest, which is the same on every machine."""
+        images = sorted({sample.question.photo.digest for sample in samples})
+        if len(images) < self.count:
+            raise InputError(f"{len(images)} images cannot fill {self.count} shards")
+        own = set(images[self.index :: self.count])
+        return [sample for sample in samples if sample.question.photo.digest in own]
 
 
 class Items(BaseModel):
     count: int
     digest: str
+    labels: str | None = None  # a digest of the categories, which change no record but split the figures
     benchmark: str | None = None
     trajectories: str | None = None  # a digest of the rollouts, if they were recorded elsewhere
     crops_assumed: bool = False  # the recordings do not show which results were images
@@ -52,27 +75,30 @@ class Items(BaseModel):
 class Manifest(BaseModel):
     """run.json. A folder resumes only with the same items, dialect, settings and model."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: Annotated[int, INCIDENTAL] = FORMAT_VERSION
     model: dict[str, Any]
-    data: str | None  # where the items were read from
+    data: Annotated[str | None, INDIRECT]  # where the items were read from
     items: Items
     settings: AuditSettings
     dialect: Dialect
     judge: dict[str, Any] | None = None
     sandbox: dict[str, Any] | None = None
-    tools: dict[str, str] | None = Field(
-        default=None, exclude_if=lambda digests: not digests
-    )  # a user's functions
-    step_skipped: str | None = None  # why the step level was asked for, and could not run
-    dialect_guessed: bool = False  # none was given, and the model's is not known
+    tools: dict[str, str] | None = Field(default=None, exclude_if=lambda own: not own)  # their digests
+    step_skipped: Annotated[str | None, INDIRECT] = (
+        None  # why the step level was asked for, and could not run
+    )
+    dialect_guessed: Annotated[bool, INDIRECT] = False  # none was given, and the model's is not known
     shard: Shard | None = None  # `items` are still those of the whole audit
     survey: SurveySettings | None = None  # if the run is a survey, and not an audit
-    versions: dict[str, str] = {}
+    versions: Annotated[dict[str, str], INCIDENTAL] = {}
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """Every field that can change a result."""
-        return self.model_dump(mode="json", exclude={"data", "dialect_guessed", "step_skipped", "versions"})
+    def identity(self) -> Identity:
+        """Before the model is loaded, its name is all that is known of it, and all that is compared."""
+        parts = {name: Identity.of(getattr(self, name)) for name in ("items", "settings")}
+        return Identity.of(
+            self, model=Identity(self.model), judge=self.judge and Identity(self.judge), **parts
+        )
 
     @property
     def exact(self) -> bool:
@@ -139,69 +165,28 @@ class Run:
             return Thresholds(**self.manifest.settings.thresholds.model_dump() | given)
 
 
-def dialect_to_resume(folder: Path, chosen: Dialect) -> Dialect:
-    """A run that began before a built-in dialect was corrected keeps the earlier dialect."""
-    if not (path := folder / "run.json").exists():
-        return chosen
-    with suppress(ValidationError):  # `check_folder` says what is wrong
-        if is_earlier_form(stored := Dialect.model_validate(read_json(path).get("dialect")), chosen):
-            log.warning(
-                f"The dialect {chosen.name} has been corrected since {folder} began, and that run keeps the "
-                "earlier one. Choose a new output folder to use the correction."
-            )
-            return stored
-    return chosen
-
-
-def check_folder(folder: Path, manifest: Manifest) -> None:
-    """Refuse a folder that holds another run. Before the model is loaded, its name is all we know of it."""
-    path = folder / "run.json"
-    if not path.exists():
-        for name in ("records.jsonl", "summary.json", "report.html"):
-            if (folder / name).exists():
-                raise InputError(f"{folder} holds a {name} but no run.json; choose a new output folder")
-        return
-    identity = manifest.identity
-    stored_model = read_json(path).get("model")
-    if isinstance(stored_model, Mapping):
-        identity["model"] = {**stored_model, **identity["model"]}
-    refuse_other_run(path, identity, FORMAT_VERSION)
-
-
 @contextmanager
 def appending(folder: Path, manifest: Manifest) -> Iterator[Callable[[Record], None]]:
     """Start or resume a run as its only writer. Each record is on disk before the next is begun."""
-    make_folder(folder)
-    with _lock(folder):
-        check_folder(folder, manifest)
-        if not (folder / "run.json").exists():
-            versions = {"veg-rl": __version__, "python": platform.python_version()}
-            versions |= {name: version(name) for name in _LIBRARIES}
-            content = manifest.model_dump(mode="json") | {"versions": manifest.versions or versions}
-            write_json(folder / "run.json", content)
-        with (folder / "records.jsonl").open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(map(len, _whole_lines(file))))
+    versions = {"veg-rl": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in _LIBRARIES}
+    content = manifest.model_dump(mode="json") | {"versions": manifest.versions or versions}
+    with claim(folder, RUN, manifest.identity, content), (folder / "records.jsonl").open("a+b") as file:
+        file.seek(0)
+        file.truncate(sum(map(len, _whole_lines(file))))
 
-            def append(record: Record) -> None:
-                file.write(_line(record))
-                file.flush()
-                os.fsync(file.fileno())
+        def append(record: Record) -> None:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())
 
-            yield append
+        yield append
 
 
 def rewrite(folder: Path, manifest: Manifest, records: Sequence[Record]) -> None:
-    with _lock(folder):
+    with locked(folder, "run"):
         write_text(folder / "records.jsonl", b"".join(map(_line, records)).decode())
         write_json(folder / "run.json", manifest.model_dump(mode="json"))
-
-
-def _lock(folder: Path) -> AbstractContextManager[object]:
-    try:
-        return FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another audit is writing to {folder}") from None
 
 
 def _line(record: Record) -> bytes:
@@ -247,3 +232,35 @@ def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
         return
     if last.endswith(b"\n"):
         yield last
+
+
+def accept_repairs(folder: Path, manifest: Manifest, samples: Sequence[Sample]) -> None:
+    """Accept items that differ from the folder's only where they failed. Name a finished one that differs."""
+    if not (folder / "run.json").exists() or manifest.shard:
+        return
+    stored = Run.of_any_kind(folder, surveyed=False)
+    then, now = stored.manifest.items, manifest.items
+    if then.digest == now.digest or then.count != now.count:
+        return
+    # A derived id changes with the image, so failed items are also matched by their path.
+    failed = [record.sample for record in stored.failures]
+    ids, paths = {s.id for s in failed}, set(map(_paths, failed))
+    kept = [s for s in samples if s.id not in ids and _paths(s) not in paths]
+    finished = [r.sample for r in stored.records if _paths(r.sample) in paths]
+    current = {sample.id: fingerprint([sample]) for sample in samples}
+    for record in stored.records:
+        if current.get(record.sample.id) != fingerprint([record.sample]):
+            raise InputError(
+                f"{folder} holds another run, which differs in items.digest: its finished item "
+                f"{record.sample.id!r} has changed or is gone; choose a new output folder"
+            )
+    if fingerprint([*kept, *finished, *failed]) != then.digest:
+        return
+    repaired = stored.manifest.model_copy(update={"items": now})
+    if not differences(repaired.identity, manifest.identity):
+        log.info("Only items that had failed have changed, so %s goes on with the new ones.", folder)
+        rewrite(folder, repaired, stored.records)
+
+
+def _paths(sample: Sample) -> tuple[str, ...]:
+    return tuple(photo.path for photo in sample.question.photos)

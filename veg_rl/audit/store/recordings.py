@@ -3,26 +3,26 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from json import JSONDecoder
-from operator import itemgetter
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Self
 
-from veg_rl.audit.levels.recorded_results import IMAGE
-from veg_rl.audit.levels.replay import Recording
-from veg_rl.backends.remote.replies import Function, Said, ToolCall
+from pydantic import ValidationError
+
+from veg_rl.audit.levels.replay import IMAGE, Recording
 from veg_rl.data.formats import json_items
 from veg_rl.data.rows import COLUMNS, column_name
 from veg_rl.errors import InputError
 from veg_rl.matching import normalised
+from veg_rl.messages import Said
 from veg_rl.nouns import Sample
 
 _MARKER = re.compile(r"<image>|<video>|<\|vision_start\|>(?:<\|(?:image|video)_pad\|>)+<\|vision_end\|>")
-_ROLES = {"assistant": "assistant", "system": "system", "developer": "system"}
-_ROLES |= dict.fromkeys(("user", "tool", "function"), "user")
+_SIDES = {"system": "system", "assistant": "assistant", "user": "user", "tool": "user"}
 _LABEL = r"[(\[]?([A-Za-z])(?:[.):\]]| -)"
 _LETTERED = rf"(?<![\w.]){_LABEL}\s*"
 
@@ -74,7 +74,7 @@ def _recording(row: Any, by_id: Mapping[str, Sample], by_question: Mapping[str, 
     listed = row.get("messages", row.get("pred_output")) if isinstance(row, dict) else None
     if not isinstance(listed, list):
         raise InputError("expected an object with a list of `messages`")
-    transcript = Transcript.of(listed)
+    transcript = Transcript.of(read_messages(listed))
     if row.get("id") is not None:
         if str(row["id"]) not in by_id:
             raise InputError(f"the data has no item with the id {str(row['id'])!r}")
@@ -94,10 +94,10 @@ class Transcript:
     results: tuple[tuple[str, ...], ...]
 
     @classmethod
-    def of(cls, listed: Sequence[Any]) -> Self:
+    def of(cls, listed: Sequence[Said]) -> Self:
         said: list[tuple[str, Any]] = []
-        for role, run in groupby(map(_message, listed), itemgetter(0)):  # several calls, or their results
-            messages = tuple(message for _, message in run)
+        for role, run in groupby(listed, lambda own: _SIDES[own.role]):  # several calls, or their results
+            messages = tuple(map(_with_markers, run))
             said.append((role, messages if role == "assistant" else tuple(each.text for each in messages)))
         system = "\n".join(said.pop(0)[1]) if said and said[0][0] == "system" else None
         prompt = "\n".join(said.pop(0)[1]) if said and said[0][0] == "user" else ""
@@ -116,32 +116,18 @@ class Transcript:
         return Recording(sample, self.system, prompt if whole else None, self.said, self.results)
 
 
-def _message(message: Any) -> tuple[str, Said]:
-    try:
-        content = message.get("content") or ""
-        calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        named = filter(None, [*calls, message.get("function_call")])
-        tool_calls = [ToolCall(function=Function(name=f["name"], arguments=f["arguments"])) for f in named]
-        return _ROLES[message["role"].strip().lower()], Said(
-            content="".join(map(_part, [content] if isinstance(content, str) else content)),
-            reasoning=str(message.get("reasoning_content") or message.get("reasoning") or ""),
-            tool_calls=tool_calls,
-        )
-    except (KeyError, TypeError, AttributeError, ValueError):
-        raise InputError(f"not an OpenAI-style message: {str(message)[:80]}") from None
+def read_messages(listed: Sequence[Any]) -> list[Said]:
+    def read(message: Any) -> Said:
+        with suppress(ValidationError):
+            if (said := Said.model_validate(message)).role in _SIDES and not said.has_unknown_parts:
+                return said
+        raise InputError(f"not an OpenAI-style message: {str(message)[:80]}")
+
+    return list(map(read, listed))
 
 
-def _part(part: Any) -> str:
-    if isinstance(part, str):
-        return _MARKER.sub(IMAGE, part)
-    return IMAGE if is_image(part) else _MARKER.sub(IMAGE, part["text"])
-
-
-def is_image(part: Any) -> bool:
-    """Whether a part of a message's content is an image or a video."""
-    if isinstance(part, str):
-        return False
-    return bool(re.search("image|video", str(part.get("type"))) or part.get("image") or part.get("image_url"))
+def _with_markers(said: Said) -> Said:
+    return said.model_copy(update={"content": _MARKER.sub(IMAGE, "".join(said.texts(IMAGE, IMAGE)))})
 
 
 def _only(candidates: Sequence[Sample], image: str, prompt: str) -> Sample:

@@ -1,5 +1,6 @@
 """A training folder as an audit sees it: which weights it holds, and at which step each was saved."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 from veg_rl.audit.store.folder import Run
 from veg_rl.errors import InputError
 from veg_rl.files import read_json
+from veg_rl.seeds import seed_for
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Training:
         ended = any((self.folder / name).is_file() for name in ("config.json", "adapter_config.json"))
         final = {self.last_step: self.folder} if ended and self.last_step is not None else {}
         return final | numbered(self.folder, "checkpoint")
+
+    def logs(self) -> dict[str, str]:
+        """A digest of the first entry that was logged at each step, as far as the newest weights."""
+        saved = self.saved()
+        history = Training(saved[max(saved)])._stored("trainer_state.json", "log_history") or []
+        entries = (entry for entry in reversed(history) if "train_runtime" not in entry)
+        return {
+            str(entry.get("step")): f"{seed_for(json.dumps(entry, sort_keys=True)):016x}" for entry in entries
+        }
 
     def step_of(self, run: Run) -> int | None:
         """None if the run is not of this training."""

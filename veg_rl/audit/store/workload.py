@@ -8,17 +8,18 @@ from typing import Self
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.audit.levels.replay import Recording, prompted_as_recorded
-from veg_rl.audit.settings import AuditSettings
 from veg_rl.audit.store.folder import Items
 from veg_rl.audit.store.recordings import load_recordings
 from veg_rl.data import benchmark_of, fingerprint, load_samples, shuffle_options
+from veg_rl.data.formats import decoding_as
 from veg_rl.data.items import check_samples, with_joined_clusters
-from veg_rl.data.lines import decoding_as
 from veg_rl.data.shuffling import usual_letter
-from veg_rl.errors import InputError, check_counts
+from veg_rl.errors import InputError
 from veg_rl.markup import Markup
 from veg_rl.nouns import Question, Sample
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import AuditSettings, ItemSettings
+from veg_rl.settings.fields import check_keywords
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +42,15 @@ class Workload:
         trajectories: str | Path | None = None,
         encoding: str | None = None,
     ) -> Self:
-        check_counts(limit=limit)
+        check_keywords(ItemSettings, limit=limit)
         if (data := trajectories if data is None else data) is None:
             raise InputError("give `data`, or `trajectories` that hold their items")
         source = benchmark = None
         first = None if trajectories else limit
         if isinstance(data, str | Path):
             with decoding_as(encoding):
-                source, benchmark, samples = (
-                    str(data),
-                    benchmark_of(data),
-                    load_samples(data, image_root, first),
-                )
+                samples = load_samples(data, image_root, first)
+            source, benchmark = str(data), benchmark_of(data)
         else:
             samples = check_samples(data)[:first]
         if not samples or len({sample.id for sample in samples}) < len(samples):
@@ -85,6 +83,7 @@ class Workload:
         return Items(
             count=len(self.samples),
             digest=fingerprint(self.samples),
+            labels=f"{seed_for(*sorted(repr((s.id, s.category, s.subcategory)) for s in self.samples)):016x}",
             benchmark=self.benchmark,
             trajectories=f"{seed_for(*said):016x}" if said else None,
             crops_assumed=not all(recording.shows_images for recording in self.recordings.values()),

@@ -12,7 +12,6 @@ from transformers import GenerationConfig
 
 from veg_rl.backends.checkpoint import Checkpoint, loading_alone, under_adapter
 from veg_rl.backends.families import family_of
-from veg_rl.backends.hf.features import Features, FeatureStore
 from veg_rl.backends.hf.passes import Passes, PlainPasses, batches
 from veg_rl.backends.hf.precision import float32_head, warn_if_emulated
 from veg_rl.backends.hf.sampling import RowLimits, SeededSampler
@@ -20,15 +19,15 @@ from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.hf.shared.passes import SharedPasses
 from veg_rl.backends.hf.shared.proof import can_share
 from veg_rl.backends.hf.shared.states import StatePasses
-from veg_rl.backends.hf.vision import ImageInputs
-from veg_rl.backends.tokens.caching import FEATURES_SHARE, cache_bytes
+from veg_rl.backends.hf.vision import Features, FeatureStore, ImageInputs
+from veg_rl.backends.tokens.batches import FEATURES_SHARE, Serve, cache_bytes, isolating
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
-from veg_rl.backends.tokens.isolation import Serve, isolating
 from veg_rl.backends.tokens.scoring import NOT_FINITE, Found, Wanted, score_rows
 from veg_rl.backends.tokens.turns import TurnRules
 from veg_rl.errors import InputError, brief
 from veg_rl.images import View
 from veg_rl.protocol import Completion, Failure, Generate, Preview, Score, Scores
+from veg_rl.settings.audit import BATCH_SIZE, CPU_BATCH_SIZE
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", Generate, Score)
@@ -58,7 +57,7 @@ class TransformersBackend:
         self._store = store
         self._encoder = encoder
         self._name = checkpoint.name if checkpoint else self._model.name_or_path
-        self._weights = checkpoint.fingerprint() if checkpoint else None
+        self._digests = checkpoint.digests() if checkpoint else {"weights": None}
         config = self._model.config
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
         self._rules = TurnRules(encoder, config, self._model.generation_config.eos_token_id, context)
@@ -99,7 +98,7 @@ class TransformersBackend:
         return {
             "name": self._name,
             "backend": "transformers",
-            "weights": self._weights,
+            **self._digests,
             "dtype": str(self._model.dtype).removeprefix("torch."),
             "device": self._model.device.type,
             "resolution": self._encoder.resolution(),
@@ -214,7 +213,7 @@ class TransformersBackend:
 
 
 def default_batch_size(device: torch.device) -> int:
-    return 4 if device.type == "cpu" else 8
+    return CPU_BATCH_SIZE if device.type == "cpu" else BATCH_SIZE
 
 
 def _refuse_wrapper_only_adapter(model: Any) -> None:

@@ -3,9 +3,8 @@
 import logging
 
 from veg_rl.backends.remote.backend import RemoteBackend
-from veg_rl.backends.remote.chat import ChatServer
+from veg_rl.backends.remote.chat import ChatServer, about_fields, negotiate
 from veg_rl.backends.remote.endpoint import Refused
-from veg_rl.backends.remote.fields import about_fields, negotiate
 from veg_rl.backends.remote.messages import CONTINUE, chat_body, open_text, with_open_text
 from veg_rl.backends.remote.served import ServedModel
 from veg_rl.backends.remote.vllm_server import VllmServer, asking_for, listed

@@ -16,6 +16,7 @@ from veg_rl.backends.remote.address import Address
 from veg_rl.backends.remote.pixels import json_chunks
 from veg_rl.errors import BackendError, brief
 from veg_rl.limits import REPLY_BYTES
+from veg_rl.settings.audit import TIMEOUT
 
 Json = Mapping[str, Any]
 Read = Callable[[Any], Any]
@@ -26,7 +27,6 @@ _LONGEST_WAIT = 60.0
 _ATTEMPTS, _ATTEMPTS_IF_THROTTLED = 7, 9
 _ATTEMPTS_IF_UNTRIED = 3  # for a path that has never sent a valid reply, and may be a web page
 _DEAD_AFTER = 2  # requests in a row that used up their attempts
-_TIMEOUT = 1200  # seconds; replies are not streamed, so a long one sends nothing for minutes
 
 
 class Unreachable(BackendError):
@@ -61,7 +61,7 @@ class Endpoint:
         self._client = httpx.Client(
             headers=address.headers,
             params=address.query,
-            timeout=httpx.Timeout(timeout or _TIMEOUT, connect=10),
+            timeout=httpx.Timeout(timeout or TIMEOUT, connect=10),
             limits=limits,
             trust_env=not address.loopback,  # an HTTP proxy could not reach our localhost
         )

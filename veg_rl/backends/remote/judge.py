@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from string import Template
 from typing import Any
 
+from veg_rl.backends.remote.chat import about_fields
 from veg_rl.backends.remote.endpoint import Json, Refused
-from veg_rl.backends.remote.fields import about_fields
 from veg_rl.backends.remote.replies import Choice
 from veg_rl.backends.remote.served import ServedModel, overflows
 from veg_rl.errors import BackendError

@@ -1,8 +1,9 @@
-"""Reads the log-probabilities of the option letters from a server's `top_logprobs`."""
+"""Reading letters from a server: how its tokenizer splits them, and their scores in its `top_logprobs`."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,10 +11,73 @@ from veg_rl.backends.remote.replies import Position
 from veg_rl.errors import BackendError
 from veg_rl.protocol import Scores
 
+Tokens = tuple[int, ...]
+
+_MOST_STEPS = 24  # each token costs a request; a longer continuation is read in one uncached pass
 NO_VALUE = -9999.0  # what servers write for minus infinity
 _ROUNDING = 1e-6  # of a sum of float32 probabilities
 _SPACES = str.maketrans("Ġ▁", "  ")  # as tokenizers write them
 _LETTER = re.compile(r"(\W*)(\w)(\s*|[.,:)\]<]\W*)")
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The text of an unfinished assistant turn, and the tokens that its prompt must end with."""
+
+    text: str
+    ending: Tokens
+
+    def ends(self, prompt: Sequence[int]) -> bool:
+        return tuple(prompt[-len(self.ending) :]) == self.ending
+
+
+@dataclass(frozen=True)
+class Branch:
+    text: str  # the scored text, including any end of the prefix that merged with it
+    tokens: Tokens
+    stems: tuple[Stem, ...]  # one before each token; empty if a token starts inside a character
+    whole: Stem  # the stem after the last token
+
+    @property
+    def steps(self) -> list[tuple[Stem, int]]:
+        return list(zip(self.stems, self.tokens, strict=False))
+
+
+def wanted(branches: Sequence[Branch]) -> dict[Stem, list[int]]:
+    """The tokens to ask for after each stem. Letters share their stem, so they need just one request."""
+    tokens: dict[Stem, set[int]] = {}
+    for own in branches:
+        for stem, token in own.steps:
+            tokens.setdefault(stem, set()).add(token)
+    return {stem: sorted(each) for stem, each in tokens.items()}
+
+
+def branch(
+    prefix: str,
+    continuations: Sequence[str],
+    tokenize: Callable[[str], Tokens],
+    decode: Callable[[Tokens], str],
+) -> tuple[Branch, ...]:
+    """Tokenise the continuations in context. If `>A` is one token, `>D` is also scored from `>` on."""
+    wholes = [tokenize(prefix + text) for text in continuations]
+    context = tokenize(prefix)
+    shared = len(context)
+    while any(ids[:shared] != context[:shared] for ids in wholes):
+        shared -= 1
+
+    def follow(text: str, ids: Tokens) -> Branch:
+        decoded = decode(ids)
+        stems: list[Stem] = []
+        for end in range(shared, len(ids)) if len(ids) - shared <= _MOST_STEPS else ():
+            stem = text.removesuffix(decoded.removeprefix(decode(ids[:end])))
+            if tokenize(stem) != ids[:end]:  # as in the middle of a character
+                stems = []
+                break
+            stems.append(Stem(stem, ids[shared - 1 : end]))
+        scored = decoded.removeprefix(decode(ids[:shared]))
+        return Branch(scored, ids[shared:], tuple(stems), Stem(text, ids[shared - 1 :]))
+
+    return tuple(follow(prefix + text, ids) for text, ids in zip(continuations, wholes, strict=True))
 
 
 def read_letters(position: Position, letters: Sequence[str], prefix: str) -> Scores:

@@ -5,21 +5,26 @@ import hashlib
 import json
 import os
 import secrets
+import struct
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from cachetools import LRUCache, cached
+from isal import isal_zlib
+from PIL import Image
 
-from veg_rl.backends.remote.png import png
 from veg_rl.images import IMAGE_BYTES, View
 
 _ENCODED_BYTES = IMAGE_BYTES * 5 // 8
 _NAMES = 2**16
 # A small pool, because the allocator keeps freed memory for every thread that has held a large image.
 _RENDERING = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "render")
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_UP = 2  # the filter that stores each row less the one above
 
 
 @cached(LRUCache(_ENCODED_BYTES, getsizeof=len), condition=threading.Condition())
@@ -75,3 +80,18 @@ class Uploads:
                 self._sent.update(dict.fromkeys(new, arrived))
                 self._under_way -= new
                 self._changed.notify_all()
+
+
+def png(image: Image.Image) -> bytes:
+    """Lossless, in 8-bit RGB, and about the size of Pillow's at its fastest setting."""
+    rows = np.asarray(image if image.mode == "RGB" else image.convert("RGB")).reshape(image.height, -1)
+    filtered = np.empty((image.height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = _UP, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    header = struct.pack(">IIBBBBB", *image.size, 8, 2, 0, 0, 0)
+    chunks = (b"IHDR", header), (b"IDAT", isal_zlib.compress(filtered.data)), (b"IEND", b"")
+    parts = [_SIGNATURE]
+    for kind, content in chunks:
+        checksum = isal_zlib.crc32(content, isal_zlib.crc32(kind))
+        parts += [struct.pack(">I", len(content)), kind, content, struct.pack(">I", checksum)]
+    return b"".join(parts)

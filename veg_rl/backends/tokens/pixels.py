@@ -14,7 +14,7 @@ import torch
 from cachetools import LRUCache
 from PIL import Image
 
-from veg_rl.backends.tokens.caching import through_cache
+from veg_rl.backends.tokens.batches import through_cache
 from veg_rl.errors import InputError, brief
 from veg_rl.images import Size, UnusableImage, View
 

@@ -6,15 +6,20 @@ from functools import partial
 from typing import Any, Self
 
 from veg_rl.backends.checkpoint import Checkpoint
+from veg_rl.backends.tokens.batches import isolating
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
-from veg_rl.backends.tokens.isolation import isolating
 from veg_rl.backends.tokens.scoring import NOT_FINITE, Answered, Asked, score_rows, token_by_token
 from veg_rl.backends.tokens.turns import TurnRules
-from veg_rl.backends.vllm.adapters import is_trained, unservable, weights_file
-from veg_rl.backends.vllm.arguments import decisive, engine_arguments
-from veg_rl.backends.vllm.queue import EngineQueue
-from veg_rl.backends.vllm.sampling import sampling_params
-from veg_rl.backends.vllm.startup import import_vllm, start_engine
+from veg_rl.backends.vllm.queue import EngineQueue, sampling_params
+from veg_rl.backends.vllm.startup import (
+    decisive,
+    engine_arguments,
+    import_vllm,
+    is_trained,
+    start_engine,
+    unservable,
+    weights_file,
+)
 from veg_rl.errors import InputError
 from veg_rl.images import Box, Photo, Size, View
 from veg_rl.protocol import Completion, Conversation, Failure, Generate, Message, Preview, Score, Scores
@@ -37,7 +42,7 @@ class VllmBackend:
         self.batch_size = batch_size
         self._queue = EngineQueue(llm, encoder)
         self._encoder = encoder
-        self._checkpoint, self._weights = checkpoint, checkpoint.fingerprint()
+        self._checkpoint, self._digests = checkpoint, checkpoint.digests()
         self._dtype = str(llm.model_config.dtype).removeprefix("torch.")
         self._engine_args = decisive(engine_args)
         self._rules = TurnRules(encoder, checkpoint.config, checkpoint.eos_ids(), self._queue.context)
@@ -76,7 +81,7 @@ class VllmBackend:
         return {
             "name": self._checkpoint.name,
             "backend": "vllm",
-            "weights": self._weights,
+            **self._digests,
             "dtype": self._dtype,
             "engine_args": self._engine_args,
             "resolution": self._encoder.resolution(),

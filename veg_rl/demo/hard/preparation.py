@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from veg_rl.agent.loading import load_dialect
-from veg_rl.demo.folder import claim, settings_for
+from veg_rl.demo.folder import preparing, settings_for
+from veg_rl.demo.from_scratch import teach_until_it_looks
 from veg_rl.demo.hard.scenes import make_hard_scenes
 from veg_rl.demo.scenes import write_items
-from veg_rl.demo.starter_check import teach_until_it_looks
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +23,18 @@ def hard_settings(folder: Path) -> dict[str, Any]:
 
 def prepare_hard(folder: Path, seed: int = 0) -> None:
     """Make `starter/`, `train.jsonl` and `test.jsonl` in `folder`, unless this seed's are there."""
-    if claim(folder / "hard.json", seed):
-        return
+    with preparing(folder / "hard.json", seed) as unfinished:
+        if unfinished:
+            _make(folder, seed)
+
+
+def _make(folder: Path, seed: int) -> None:
 
     log.info("Drawing the harder scenes, and teaching their starter.")
     from veg_rl.demo.hard.starter import teach_hard_starter
 
     write_items(folder / "train.jsonl", make_hard_scenes(folder, "train", _TRAIN_SCENES, seed))
-    # The set named `test` was used to design the look branch, so a fresh set is held out instead.
+    # The scenes named `test` served to design the look branch, so others are held out.
     write_items(folder / "test.jsonl", make_hard_scenes(folder, "fresh", _TEST_SCENES, seed))
     lessons = make_hard_scenes(folder, "lesson", _LESSON_SCENES, seed)
     development = [

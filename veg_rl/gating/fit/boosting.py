@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from veg_rl.errors import InputError
-from veg_rl.gating.classifier import Classifier, Split
 from veg_rl.gating.features import Features
+from veg_rl.gating.gate import Classifier, Split
 
 _TREES = {"n_estimators": 30, "max_depth": 3, "learning_rate": 0.3, "min_samples_leaf": 20}
 _LEAST_OF_A_LABEL = 20  # clusters

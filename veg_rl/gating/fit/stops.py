@@ -1,17 +1,27 @@
-"""An audited rollout, as the places where a gate could have ended it. The gold answer enters only here."""
+"""What a stopping rule would have done on audited rollouts. A gate only cuts a rollout short, so no model is
+needed. The gold answer enters only here.
+"""
 
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from veg_rl.agent.dialect import Dialect
+from veg_rl.audit.figures.stats import Estimate, difference, mean, ratio, share
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.gating.features import Belief, Kind, Situation, kind_of
 from veg_rl.images import Photo
 from veg_rl.nouns import Group, Trajectory
+from veg_rl.seeds import seed_for
 
 Signal = Callable[[Situation], float]  # a rule answers once its signal reaches a threshold
+_MOST_THRESHOLDS = 250  # more are thinned evenly
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -112,3 +122,99 @@ def _due(diagnosis: Diagnosis) -> int | None:
             saturated = (turn for turn, point in enumerate(starts) if diagnosis.saturated[point])
             return next(saturated, gaps.index(max(gaps)))
     return None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    thresholds: NDArray[np.float64]  # descending from infinity, at which the rule never answers
+    correct: NDArray[np.int8]  # a row for each threshold, and a column for each rollout
+    calls: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, rollouts: Sequence[AuditedRollout], signal: Signal) -> Self:
+        return cls.over(rollouts, [rollout.signals(signal) for rollout in rollouts])
+
+    @classmethod
+    def over(cls, rollouts: Sequence[AuditedRollout], scores: Sequence[Sequence[float]]) -> Self:
+        """`scores` has a value for each stop of each rollout."""
+        width = max(len(rollout.stops) for rollout in rollouts)
+        signals = np.full((len(rollouts), width), -np.inf)
+        # The last column is the rollout's own end.
+        correct = np.array([[rollout.correct] * (width + 1) for rollout in rollouts], np.int8)
+        calls = np.array([[rollout.calls] * (width + 1) for rollout in rollouts], np.int32)
+        for row, rollout in enumerate(rollouts):
+            own = row, slice(len(rollout.stops))
+            signals[own] = scores[row]
+            correct[own] = [stop.right for stop in rollout.stops]
+            calls[own] = [stop.calls for stop in rollout.stops]
+        peaks = np.maximum.accumulate(signals, axis=1)
+        values = np.unique(peaks[np.isfinite(peaks)])[::-1]
+        kept = np.linspace(0, len(values) - 1, min(len(values), _MOST_THRESHOLDS)).round().astype(int)
+        thresholds = np.append(np.inf, values[kept])
+        ends = np.array([(peaks < threshold).sum(axis=1) for threshold in thresholds])
+        rows = np.arange(len(rollouts))
+        return cls(thresholds, correct[rows, ends], calls[rows, ends])
+
+    def curve(self) -> dict[str, list[float | None]]:
+        return {
+            "threshold": [None, *self.thresholds[1:].tolist()],
+            "accuracy": self.correct.mean(axis=1).tolist(),
+            "calls": self.calls.mean(axis=1).tolist(),
+        }
+
+
+def random_stops(rollouts: Sequence[AuditedRollout], calls: int, seed: int) -> tuple[list[int | None], Sweep]:
+    """Where it ends each rollout, and its sweep.
+
+    It answers before each turn with one probability: that which comes closest to `calls` in all.
+    """
+    rng = random.Random(seed_for(seed, "random gate"))
+    draws = [rollout.signals(lambda _: rng.random()) for rollout in rollouts]
+    sweep = Sweep.over(rollouts, draws)
+    threshold = sweep.thresholds[np.abs(sweep.calls.sum(axis=1) - calls).argmin()]
+    return [next((stop for stop, draw in enumerate(own) if draw >= threshold), None) for own in draws], sweep
+
+
+@dataclass(frozen=True)
+class Outcome:
+    correct: bool
+    calls: int
+    tokens: int | None = None
+
+
+def ended_at(rollout: AuditedRollout, stop: int | None, tokens: int | None = None) -> Outcome:
+    if stop is None:
+        return Outcome(rollout.correct, rollout.calls, tokens)
+    return Outcome(rollout.stops[stop].right, rollout.stops[stop].calls, tokens)
+
+
+def saved(observations: Iterable[tuple[str, float | None, float | None]]) -> Estimate:
+    """The share saved: 1 - gated / ungated."""
+    left = ratio(observations)
+    value = None if left.value is None else 1 - left.value
+    return Estimate(value, left.ci and (1 - left.ci[1], 1 - left.ci[0]))
+
+
+def paired_figures(
+    rollouts: Sequence[AuditedRollout], gated: Sequence[Outcome], ungated: Sequence[Outcome]
+) -> Figures:
+    rows = list(zip((rollout.cluster for rollout in rollouts), gated, ungated, strict=True))
+    # A rescue is a right answer that answering at once would have missed.
+    rescues = [
+        (cluster, not ours.correct)
+        for rollout, (cluster, ours, _) in zip(rollouts, rows, strict=True)
+        if rollout.correct and rollout.calls and not rollout.stops[0].right
+    ]
+    changes = [(cluster, ours.correct - theirs.correct) for cluster, ours, theirs in rows]
+    tokens = [(cluster, ours.tokens, theirs.tokens) for cluster, ours, theirs in rows]
+    return {
+        **share((cluster, ours.correct) for cluster, ours, _ in rows).named("accuracy"),
+        **difference(changes).named("acc_change"),
+        **mean(((cluster, ours.calls) for cluster, ours, _ in rows), seed=0).named("calls"),
+        **saved((cluster, ours.calls, theirs.calls) for cluster, ours, theirs in rows).named("calls_saved"),
+        **mean(((cluster, ours.tokens) for cluster, ours, _ in rows), seed=0).named("tokens"),
+        **saved(tokens).named("tokens_saved"),
+        "rescues": len(rescues),
+        "rescues_lost": sum(lost for _, lost in rescues),
+        **share(rescues).named("rescues_lost_share"),
+    }

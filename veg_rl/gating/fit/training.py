@@ -1,8 +1,10 @@
 """`train_gate`: from run folders to a gate, with no model."""
 
+import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
@@ -13,32 +15,34 @@ from veg_rl.data.items import with_joined_clusters
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, without_local_paths
 from veg_rl.gating.features import KIND_NAMES, Kind
-from veg_rl.gating.fit.budget import clusters_needed, least_budget
-from veg_rl.gating.fit.estimate import cross_fitted
-from veg_rl.gating.fit.procedure import Folds, Procedure
+from veg_rl.gating.fit.candidates import clusters_needed, least_budget
+from veg_rl.gating.fit.procedure import Folds, Procedure, cross_fitted
 from veg_rl.gating.fit.stops import AuditedRollout
-from veg_rl.gating.fit.training_images import cluster_digests, digests
 from veg_rl.gating.gate import FORMAT_VERSION, Gate, Rule, dialect_changes, same_model
+from veg_rl.images import Photo, View
+from veg_rl.nouns import Sample
 from veg_rl.seeds import seed_for
+from veg_rl.settings.fields import check_keywords
+from veg_rl.settings.gate import FitSettings
 
 log = logging.getLogger(__name__)
 
-BUDGET = 0.02
 _FOLDS, _MOST_FOLDS = 5, 10
 _LEAST_CLUSTERS = 30  # with fewer, an interval cannot be trusted
 
 Runs = str | Path | Sequence[str | Path]
 
 
-def train_gate(runs: Runs, out: str | Path, *, budget: float = BUDGET, seed: int = 0) -> Gate:
+def train_gate(
+    runs: Runs, out: str | Path, *, budget: float = FitSettings.budget, seed: int = FitSettings.seed
+) -> Gate:
     """Fit a gate on step-level audits of one model, and save it in the folder `out`.
 
     `budget` is the accuracy that it may lose, as a fraction. Each kind of question gets a rule of its own,
     if the audits can show that it holds the budget. If none does, `InputError` says what is lacking.
     A rule's `figures` are a cross-fitted estimate of what it saves and loses.
     """
-    if not 0 < budget < 1:
-        raise InputError(f"the budget is a fraction between 0 and 1 (0.01 is one point), not {budget}")
+    check_keywords(FitSettings, budget=budget)
     check_writable(Path(out))
     opened = _open(runs)
     manifest, samples = opened[0].manifest, [record.sample for run in opened for record in run.records]
@@ -95,7 +99,7 @@ def _open(given: Runs) -> list[Run]:
         if unsound := [flaw for flaw in flaws_of(run) if flaw.kind != "unfinished"]:
             raise InputError(f"{run.folder} cannot be trusted to label a gate. {unsound[0].why}")
         changed = dialect_changes(first.dialect, ours.dialect)
-        if changed or not same_model(first.model, ours.model):
+        if changed or not same_model(first.model, ours.model, known_as=str):
             what = f"the dialect's {changed[0]}" if changed else "their model"
             raise InputError(f"{runs[0].folder} and {run.folder} differ in {what}; a gate is for one of each")
         if missing := ours.items.count - len(run.records):
@@ -167,3 +171,43 @@ def _smallest_budget(clusters: int) -> float:
             f"too few images or clusters: any budget needs {_LEAST_CLUSTERS}, and the audits have {clusters}"
         )
     return least_budget(_in_a_fit(clusters, _MOST_FOLDS))
+
+
+def digests(photos: Iterable[Photo]) -> dict[str, str | None]:
+    """Each file's digest, with that of its pixels if the file is still there."""
+    distinct = {photo.digest: photo for photo in photos}
+    return {digest: _of_pixels(distinct[digest]) for digest in sorted(distinct)}
+
+
+def cluster_digests(samples: Iterable[Sample]) -> list[str]:
+    return sorted({f"{seed_for(sample.cluster):016x}" for sample in samples if sample.cluster is not None})
+
+
+def refuse_seen(gate: Gate, samples: Sequence[Sample], source: str) -> None:
+    seen, clusters = gate.images, set(gate.clusters)
+    pixels = {digest for digest in seen.values() if digest}
+    sizes = {digest.partition(":")[0] for digest in pixels}  # images of other sizes need no decoding
+    photos = {photo for sample in samples for photo in sample.question.photos}
+    known = {p for p in photos if p.digest in seen or (_size(p) in sizes and _of_pixels(p) in pixels)}
+    if again := [sample for sample in samples if known.intersection(sample.question.photos)]:
+        raise InputError(
+            f"{source}: the gate was fitted on the images of {len(again)} of the {len(samples)} items, "
+            f"such as {again[0].id!r}; measure it on other images"
+        )
+    if alike := [sample for sample in samples if clusters.intersection(cluster_digests([sample]))]:
+        raise InputError(
+            f"{source}: the gate was fitted on the clusters of {len(alike)} of the {len(samples)} items, "
+            f"such as {alike[0].cluster!r}; measure it on other clusters"
+        )
+
+
+def _size(photo: Photo) -> str:
+    return "{}x{}".format(*photo.size)
+
+
+def _of_pixels(photo: Photo) -> str | None:
+    with suppress(InputError):
+        if Photo.open(photo.path).digest == photo.digest:
+            pixels = View(photo, photo.box, photo.size).render().tobytes()
+            return f"{_size(photo)}:{hashlib.sha256(pixels).hexdigest()[:32]}"
+    return None

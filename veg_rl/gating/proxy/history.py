@@ -17,9 +17,9 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tasks import run
 from veg_rl.agent.tools import locate
 from veg_rl.agent.tools.tool import Attempt
-from veg_rl.backends.remote.replies import Said
 from veg_rl.data.wording import take_apart
 from veg_rl.images import Photo, Size
+from veg_rl.messages import Said
 from veg_rl.nouns import Call, Question
 
 # These fields ask for something that the gate's short text answer cannot provide.
@@ -40,22 +40,8 @@ class Unjudged(Exception):
     """The request passes unchanged. The argument is the reason, as a short metric label."""
 
 
-class _Message(Said):
-    role: str
-
-    @property
-    def images(self) -> list[Any]:
-        parts = self.content if isinstance(self.content, list) else ()
-        return [part.get("image_url") for part in parts if part.get("type") == "image_url"]
-
-    @property
-    def lines(self) -> str:
-        parts = self.content if isinstance(self.content, list) else [{"text": self.text}]
-        return "\n".join(str(part["text"]) for part in parts if part.get("text"))
-
-
 class _Request(BaseModel):
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[Said] = Field(min_length=1)
     model: str | None = None
     stream: bool | None = Field(default=None, strict=True)
     stream_options: dict[str, Any] | None = None
@@ -79,6 +65,8 @@ class History:
             messages = _Request.model_validate(body).messages
         except ValueError:
             raise Unjudged("unreadable") from None
+        if not all(message.role for message in messages):
+            raise Unjudged("unreadable")
         if _constrained(body):
             raise Unjudged("constrained")
         if messages[-1].role == "assistant" or body.get("continue_final_message"):
@@ -94,11 +82,11 @@ class History:
         turns = tuple(said[at] for at in starts[:-1])
         if sum(map(len, turns)) > _MOST_CALLS:
             raise Unjudged("too_long")
-        parts = take_apart(_GLUED.sub("\n", "\n".join(["?", *(m.lines for m in asking)])[-_QUESTION_END:]))
+        parts = take_apart(_GLUED.sub("\n", "\n".join(["?", *map(_lines, asking)])[-_QUESTION_END:]))
         video = dialect.video is not None and any(
             dialect.video.tool in text for turn in turns for text in turn
         )
-        prompts = [message.lines for message in messages if message.role in ("system", "developer", "user")]
+        prompts = [_lines(message) for message in messages if message.role in ("system", "user")]
         offered = bool(turns) or _offers(dialect, body, prompts)
         sizes = tuple(map(_size, images))
         return cls(body, parts.options if parts else (), sizes, turns, starts, video, offered)
@@ -114,6 +102,10 @@ class History:
                 located = locate(Attempt(dialect, question, calls, attempt, turn, 0), run_code=False)
                 calls.append(run(None, located))
         return calls
+
+
+def _lines(message: Said) -> str:
+    return "\n".join(filter(None, message.texts()))
 
 
 def _offers(dialect: Dialect, body: dict[str, Any], prompts: Sequence[str]) -> bool:
@@ -136,7 +128,7 @@ def _constrained(body: dict[str, Any]) -> bool:
     )
 
 
-def _attempts(dialect: Dialect, message: _Message) -> tuple[str, ...]:
+def _attempts(dialect: Dialect, message: Said) -> tuple[str, ...]:
     """A turn's calls as text. `tool_calls` take priority, since a server may leave a copy in the text."""
     syntax = dialect.call
     if not message.tool_calls:
@@ -148,8 +140,7 @@ def _attempts(dialect: Dialect, message: _Message) -> tuple[str, ...]:
     return tuple(text + syntax.close for text in written)
 
 
-def _size(image: Any) -> Size | None:
-    url = image.get("url") if isinstance(image, dict) else image
+def _size(url: Any) -> Size | None:
     if not (isinstance(url, str) and url.startswith("data:")):
         return None
     start = url.find(",", 0, 256) + 1

@@ -11,9 +11,16 @@ from pydantic_core import to_json
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.rollout import FORCED_TOKENS
-from veg_rl.audit.levels.guesses import Guess, find_answer
-from veg_rl.backends.remote.branches import Branch, Tokens, branch, wanted
-from veg_rl.backends.remote.letters import NO_VALUE, probability_of, read_letters
+from veg_rl.audit.levels.probe import Guess, find_answer
+from veg_rl.backends.remote.letters import (
+    NO_VALUE,
+    Branch,
+    Tokens,
+    branch,
+    probability_of,
+    read_letters,
+    wanted,
+)
 from veg_rl.backends.remote.messages import CONTINUE
 from veg_rl.backends.remote.replies import ChatReply, Position
 from veg_rl.backends.remote.vllm_server import asking_for, listed

@@ -1,4 +1,4 @@
-"""What teaching and the recipe share: their flags' parser, the starter, the output folder and progress."""
+"""What teaching and GRPO share: flags, the starter, the forward pass, sharding, saving and progress."""
 
 from veg_rl.rewards.versions import check_versions
 

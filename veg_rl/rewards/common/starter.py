@@ -1,15 +1,21 @@
 """The model that teaching or the recipe starts from, as TRL's `ModelConfig` describes it."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from trl import ModelConfig
 
+from veg_rl.agent.dialect import Dialect
 from veg_rl.backends.checkpoint import Checkpoint
 from veg_rl.backends.families import family_of
+from veg_rl.claims import Identity
 from veg_rl.errors import InputError
-from veg_rl.rewards.grpo.sharding import check_engine
+from veg_rl.models.functions import Functions
+from veg_rl.models.model import Model
+from veg_rl.rewards.common.sharding import check_engine
+from veg_rl.settings.audit import DialectSettings
+from veg_rl.settings.training import refuse_unsupported
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,7 @@ class Starter:
         """Find the model and check that these settings can train it, without loading its weights."""
         if config.model_name_or_path is None:
             raise InputError("give model_name_or_path")
-        if config.load_in_4bit or config.load_in_8bit or config.model_revision not in (None, "main"):
-            raise InputError("quantised loading and model_revision are not supported; give a weights folder")
+        refuse_unsupported(vars(config))
         checkpoint = Checkpoint.find(config.model_name_or_path)
         targets = config.lora_target_modules or family_of(checkpoint.config).lora_targets
         if config.use_peft and _names_the_head(targets):
@@ -45,9 +50,13 @@ class Starter:
         stored = str(self.checkpoint.config.dtype or "float32").removeprefix("torch.")
         return stored if self.config.dtype in (None, "auto") else str(self.config.dtype)
 
-    def identity(self) -> dict[str, Any]:
-        own = {"model_name_or_path": self.checkpoint.name, "weights": self.checkpoint.fingerprint()}
-        return asdict(self.config) | own
+    def identity(self) -> Identity:
+        return Identity.of(self.config, model_name_or_path=self.checkpoint.name, **self.checkpoint.digests())
+
+    def dialect(self, choice: DialectSettings, functions: Functions) -> Dialect:
+        """With the user's changes, offering the user's tools."""
+        functions.check(dialect := functions.offered_in(Model(self.checkpoint.name).chosen_dialect(choice)))
+        return dialect
 
     def load(self) -> Any:
         attention = self.config.attn_implementation

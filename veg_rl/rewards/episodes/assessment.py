@@ -3,19 +3,59 @@
 It runs the audit's probe, but skips the counterfactuals that cannot change the credit.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.agent.prompts import answer_slot, conversation
-from veg_rl.agent.tasks import Task
-from veg_rl.audit.levels.probe import Probe
+from veg_rl.agent.prompts import answer_slot, as_answers, conversation
+from veg_rl.agent.tasks import Task, together
+from veg_rl.audit.levels.probe import Probe, guess, read
 from veg_rl.audit.levels.veg import Diagnosis
-from veg_rl.nouns import Ending, Need, Sample, Trajectory
-from veg_rl.rewards.credit import step_credit
-from veg_rl.rewards.episodes.confidence import Belief, belief_of, beliefs_at
+from veg_rl.nouns import Ending, Need, Sample, Trajectory, Turn
+from veg_rl.protocol import Conversation, Generate
+from veg_rl.rewards.credit import CreditRule, step_credit
 from veg_rl.rewards.episodes.grading import Grader
-from veg_rl.rewards.episodes.settings import RewardSettings
+from veg_rl.settings.audit import Cutoffs
+from veg_rl.settings.training import RewardSettings
+
+
+class Forced(Generate):
+    """A greedy answer for the probe. It has its own type so that it is timed apart from rollouts."""
+
+
+class Belief(Enum):
+    RIGHT = auto()  # and confident
+    WRONG = auto()  # and confident
+    UNSURE = auto()
+
+
+def belief_of(gap: float | None, cutoffs: Cutoffs) -> Belief:
+    """For an item with options."""
+    if gap is None or not cutoffs.saturated(abs(gap)):
+        return Belief.UNSURE
+    return Belief.RIGHT if gap > 0 else Belief.WRONG
+
+
+def beliefs_at(
+    slots: Sequence[Conversation], dialect: Dialect, sample: Sample, cutoffs: Cutoffs, grader: Grader
+) -> Task[list[Belief | None]]:
+    """The model's belief at each answer slot, or None if grading failed."""
+
+    def of_text(slot: Conversation) -> Task[Belief | None]:
+        """Grades the greedy answer, because the gold text's likelihood would miss a paraphrase."""
+        own = yield from guess(dialect, sample.question, slot, Forced)
+        if own is None or not cutoffs.saturated(math.exp(own.logprob / own.length)):
+            return Belief.UNSURE
+        said = Turn(dialect.answer.prefix + own.text)
+        grade = yield from grader.grade(sample, Trajectory((said,), (), Ending.ANSWERED, own.answer))
+        return None if grade is None else Belief.RIGHT if grade else Belief.WRONG
+
+    if sample.free_text:
+        return (yield from together(map(of_text, slots)))
+    readings = yield from read(as_answers(dialect, *sample.question.letters), slots)
+    return [belief_of(each.gap(sample.gold) if each else None, cutoffs) for each in readings]
 
 
 @dataclass(frozen=True)
@@ -54,7 +94,7 @@ class Assessment:
             group_solved=group_solved,
             saturated=self.saturated[: len(calls)],
             needs_crop=self.sample.need is Need.CROP,
-            rule=settings.credit_rule(free_text=self.sample.free_text),
+            rule=CreditRule.of(settings, free_text=self.sample.free_text),
         )
 
 

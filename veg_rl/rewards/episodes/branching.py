@@ -19,10 +19,10 @@ from veg_rl.agent.tools.zoom import call_at
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
 from veg_rl.nouns import Ending, Need, Turn
 from veg_rl.protocol import Conversation, Message
-from veg_rl.rewards.episodes.confidence import Belief, belief_of, beliefs_at
+from veg_rl.rewards.episodes.assessment import Belief, belief_of, beliefs_at
 from veg_rl.rewards.episodes.episode import Branch, Episode, Opening
 from veg_rl.rewards.episodes.grading import Grader
-from veg_rl.rewards.episodes.settings import RewardSettings
+from veg_rl.settings.training import RewardSettings
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,28 @@ class Brancher:
         """Sample one branch and give it the weight of all: the same expected gradient, in fewer rows."""
         choices = self._choices(episode)
         found = yield from together(self._belief(episode, choice) for choice in choices)
-        if self.settings.two_sided:
-            found = _while_the_prior_holds(found)
-        stop, look = self.settings.branch_weights
+        found, (stop, look, missed_call, aim_weight) = (
+            _while_the_prior_holds(found),
+            self.settings.branch_weights,
+        )
         weights = [{Belief.RIGHT: stop, Belief.WRONG: look, Belief.UNSURE: 0.0}[own] for own in found]
         aim = None
-        if (yield from self._needs_its_crop(episode, choices)):
-            aim = self._aim(episode, choices[0]) if self.settings.aim_weight else None
-            if found[0] is Belief.UNSURE and self.settings.missed_call_weight:
-                found[0], weights[0] = Belief.WRONG, self.settings.missed_call_weight
+        if (missed_call or aim_weight) and (yield from self._needs_its_crop(episode, choices)):
+            aim = self._aim(episode, choices[0]) if aim_weight else None
+            if found[0] is Belief.UNSURE and missed_call:
+                found[0], weights[0] = Belief.WRONG, missed_call
         if not any(weights):
             return Branch(None, None, 0.0, 0, False, aim) if aim else None
         ((choice, belief),) = random.Random(seed).choices(list(zip(choices, found, strict=True)), weights)
         should_call = belief is Belief.WRONG
         better = self._opening(episode, choice, call=should_call) if choice.called != should_call else None
-        worse = self._opening(episode, choice, call=not should_call) if self.settings.two_sided else None
+        worse = self._opening(episode, choice, call=not should_call)
         return Branch(better, worse, sum(weights), found.count(Belief.RIGHT), Belief.WRONG in found, aim)
 
     def _needs_its_crop(self, episode: Episode, choices: list[_Choice]) -> Task[bool]:
         """Whether a survey found a crop for the item, and the policy has not since learned the answer."""
         sample, first = episode.sample, choices and choices[0].point == 0
-        if not (self.settings.uses_needs and sample.need is Need.CROP and sample.boxes and first):
+        if not (sample.need is Need.CROP and sample.boxes and first):
             return False
         return (yield from self._at_the_point(episode, 0)) is not Belief.RIGHT
 
@@ -98,9 +99,7 @@ class Brancher:
 
     def _belief(self, episode: Episode, choice: _Choice) -> Task[Belief]:
         """RIGHT if the choice is a stop branch, and WRONG if it is a look branch."""
-        stop, look = self.settings.branch_weights
-        if not self.settings.two_sided:  # the cross-entropy only corrects what the rollout did
-            stop, look = stop * choice.called, look * (not choice.called and not episode.correct)
+        stop, look, *_ = self.settings.branch_weights
         if choice.point >= self.dialect.limits.max_calls:
             look = 0
         if not stop and not look:

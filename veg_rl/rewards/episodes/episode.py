@@ -21,7 +21,7 @@ class Branch:
     """One of a rollout's choices between answering and calling, sampled from those that the probe decides."""
 
     better: Opening | None  # only if the rollout chose the other
-    worse: Opening | None  # only under the two-sided loss
+    worse: Opening | None  # None if there is only an aim
     weight: float  # the total over all those choices
     stops: int
     look: bool

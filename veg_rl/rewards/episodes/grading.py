@@ -1,4 +1,4 @@
-"""Grades an answer by string matching, the audit's judge, or one of the user's TRL reward functions."""
+"""The user's TRL reward functions, and grading an answer: by matching, by a judge, or by one of those."""
 
 import asyncio
 import inspect
@@ -10,13 +10,50 @@ from typing import Any
 
 from veg_rl.agent.tasks import Services, Task
 from veg_rl.errors import BackendError, InputError
-from veg_rl.nouns import Sample, Trajectory
+from veg_rl.files import load_function
+from veg_rl.models.functions import digest_of
+from veg_rl.nouns import Call, Sample, Trajectory
 from veg_rl.protocol import Failure, Grade, Judge, Reply, Verdict
-from veg_rl.rewards.episodes.user_rewards import RewardFunc, load_reward_funcs, reward_arguments
 
 log = logging.getLogger(__name__)
 
 _GIVE_UP = 100  # after this many failed judgements in a row, the judge is assumed to be down
+RewardFunc = Callable[..., Any]
+
+
+def load_reward_funcs(names: Sequence[str] | None) -> list[RewardFunc]:
+    """Each name is `FILE.py:NAME` or `MODULE:NAME`."""
+    return [load_function(name, "reward function") for name in names or ()]
+
+
+def reward_arguments(rollouts: Sequence[tuple[Sample, Trajectory]]) -> dict[str, list[Any]]:
+    """The arguments that TRL's tool loop would pass: conversations, and a list for each data column."""
+    rows = [_row(sample, trajectory) for sample, trajectory in rollouts]
+    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+
+
+def _row(sample: Sample, trajectory: Trajectory) -> dict[str, Any]:
+    messages = []
+    for index, turn in enumerate(trajectory.turns):
+        messages.append({"role": "assistant", "content": turn.text})
+        seen = (call for call in trajectory.calls if call.turn == index and not call.dropped)
+        messages += ({"role": "tool", "content": _returned(call)} for call in seen)
+    return {
+        "solution": sample.answer,  # TRL's own reward functions look for this name
+        **sample.columns,
+        "id": sample.id,
+        "answer": sample.answer,
+        "options": sample.question.options,
+        "category": sample.category,
+        "parsed_answer": trajectory.answer,
+        "prompts": [{"role": "user", "content": sample.question.text}],
+        "completions": messages,
+        "completion_ids": [token for turn in trajectory.turns for token in turn.token_ids or ()],
+    }
+
+
+def _returned(call: Call) -> str:
+    return call.error or call.printed or "<image>" * len(call.shown)
 
 
 class Grader:
@@ -86,11 +123,18 @@ class AuditGrading:
     name: str | None
     func: RewardFunc | str
 
+    @property
+    def digest(self) -> str:
+        return digest_of(self._func)
+
+    @cached_property
+    def _func(self) -> RewardFunc:
+        return load_reward_funcs([self.func])[0] if isinstance(self.func, str) else self.func
+
     @cached_property
     def _grader(self) -> Grader:
-        func = load_reward_funcs([self.func])[0] if isinstance(self.func, str) else self.func
         extras = {"trainer_state": None, "log_metric": lambda *_: None, "log_extra": lambda *_: None}
-        return Grader(self.name, func, lambda: extras, {})
+        return Grader(self.name, self._func, lambda: extras, {})
 
     def __call__(self, requests: Sequence[Grade]) -> Sequence[Reply]:
         return self._grader.services[Grade](requests)

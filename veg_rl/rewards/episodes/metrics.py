@@ -52,7 +52,7 @@ def of_batch(
             yield "credit", sum(credit)
             yield "earned", sum(value for value in credit if value > 0)
             yield "penalties", sum(value for value in credit if value < 0)
-        stop, look = settings.branch_weights
+        stop, look, *_ = settings.branch_weights
         if stop:
             yield "stop_branches", episode.branch.stops if episode.branch else 0
         if look:

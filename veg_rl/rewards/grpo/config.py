@@ -1,59 +1,66 @@
 """TRL's GRPO settings, extended with those of the VEG reward."""
 
 import logging
-from collections.abc import Sized
-from dataclasses import dataclass, field
+import traceback
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from trl import GRPOConfig
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.errors import InputError, check_gib
-from veg_rl.models.services import ServiceSettings
+from veg_rl.backends.vllm.startup import import_vllm
+from veg_rl.errors import InputError, brief
+from veg_rl.rewards.common.sharding import check_process
 from veg_rl.rewards.credit import smallest_outcome_gap
-from veg_rl.rewards.episodes.settings import RewardSettings, setting
-from veg_rl.rewards.grpo.vllm_start import check_vllm_settings
+from veg_rl.settings.training import RewardSettings, TrainerSettings, refuse_unsupported
 
 log = logging.getLogger(__name__)
 
-# TRL applies these in its own generation, which the rollout loop replaces. Ignoring them would mislead.
-_UNSUPPORTED = {
-    "use_transformers_continuous_batching": False,
-    "min_p": None,
-    "repetition_penalty": 1.0,
-    "generation_kwargs": None,
-    "chat_template_kwargs": None,
-    "max_tool_calling_iterations": None,
-    "cache_implementation": None,
-}
-TOOL_FLAG = {
-    "help": "A further tool, as NAME=FILE.py:FUNCTION, from a crop to text or an image. Repeatable.",
-    "aliases": ["--tool"],
-    "action": "extend",
-}
+
+def needs_logprobs(args: Any) -> bool:
+    """Whether TRL's loss will use the sampler's log-probabilities."""
+    return bool(args.vllm_importance_sampling_correction) or args.off_policy_mask_threshold is not None
 
 
-def check_one_gpu(args: Any) -> None:
-    if args.n_gpu > 1:
-        raise InputError("one process sees several GPUs; launch one for each, or set CUDA_VISIBLE_DEVICES")
+def check_vllm_settings(args: Any) -> None:
+    """Refuse those of TRL's settings that would be ignored, or would bias the loss."""
+    if not args.use_vllm:
+        return
+    if args.vllm_structured_outputs_regex is not None:
+        raise InputError("`vllm_structured_outputs_regex` is not supported: the dialect shapes the turns")
+    # TRL corrects for top-p and top-k truncation only in its own generation.
+    if needs_logprobs(args) and (args.top_p < 1 or args.top_k):
+        raise InputError(
+            "with `top_p` or `top_k`, vLLM's log-probabilities are not comparable with the policy's; leave "
+            "both out, or turn off `vllm_importance_sampling_correction` and `off_policy_mask_threshold`"
+        )
+    if args.vllm_mode == "server" and (args.vllm_tensor_parallel_size != 1 or args.vllm_enable_sleep_mode):
+        raise InputError(
+            "`vllm_tensor_parallel_size` and `vllm_enable_sleep_mode` have no effect on a server; "
+            "give `vllm serve` its own flags"
+        )
+
+
+@contextmanager
+def starting_vllm(args: Any) -> Iterator[None]:
+    """Wrap TRL's constructor, so that errors from its vLLM set-up become `InputError`."""
+    if args.use_vllm:
+        import_vllm()
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(module.startswith("trl.generation.") for module in modules):
+            raise
+        raise InputError(f"cannot train with vLLM in {args.vllm_mode} mode: {brief(error)}") from error
 
 
 @dataclass
-class VegConfig(RewardSettings, GRPOConfig):
-    correct_by: str | None = setting(None, "The reward function that grades answers: 1 is right, 0 is wrong.")
-    judge_url: str | None = setting(None, "A server that judges free-text answers which do not match.")
-    judge_model: str | None = setting(None, "The judge's name on that server.")
-    allow_code: bool = setting(False, "Let the model's Python run, in a sandbox.")
-    tools: list[str] | None = field(default=None, metadata=TOOL_FLAG)
-    audit_steps: int = setting(0, "Audit the held-out items every N steps. 0 means never.")
-    rollout_batch_size: int = setting(16, "Conversations in one forward pass of a rollout or the probe.")
-    cache_gib: float | None = setting(None, "Cap on the KV and feature caches. Default: half of free memory.")
-    feature_dir: str | None = setting(None, "Folder that caches a frozen vision encoder's features.")
-    full_probe_every: int = setting(8, "Probe one rollout in N with all counterfactuals, for the logs.")
-    max_completion_length: int | None = setting(
-        None, "Tokens after the first prompt, observations included. Default: the dialect's."
-    )
+class VegConfig(RewardSettings, TrainerSettings, GRPOConfig):
+    """`veg_rl.settings.training` declares our fields."""
 
     def __post_init__(self) -> None:
         if not torch.accelerator.is_available():
@@ -62,15 +69,11 @@ class VegConfig(RewardSettings, GRPOConfig):
             self.bf16 = False  # TRL's default is slow on most CPUs, and coarsens the readings
         self._check_values()
         super().__post_init__()
-        check_one_gpu(self)
+        check_process(self)
         self._check_ranking()
 
     def _check_values(self) -> None:
-        for name, neutral in _UNSUPPORTED.items():
-            if (getattr(self, name) or None) != (neutral or None):
-                raise InputError(f"`{name}` is not supported: rollouts come from veg-rl's own loop")
-        if self.eval_strategy != "no":
-            raise InputError("`eval_strategy` is not supported: `audit_steps` audits held-out items")
+        refuse_unsupported(vars(self))
         self.check()
         if self.importance_sampling_level == "sequence" and self.step_weight and self.credit_to == "turn":
             raise InputError(
@@ -79,12 +82,8 @@ class VegConfig(RewardSettings, GRPOConfig):
             )
         if self.correct_by and (self.judge_url or self.judge_model):
             raise InputError("give `correct_by` or a judge, not both: one signal says what is right")
-        if not self.audit_steps >= 0:
-            raise InputError(f"`audit_steps` must be 0 or more, not {self.audit_steps}")
-        check_gib(cache_gib=self.cache_gib)
-        for name in ("rollout_batch_size", "full_probe_every", "temperature"):
-            if not getattr(self, name) > 0:
-                raise InputError(f"`{name}` must be above 0, not {getattr(self, name)}")
+        if not self.temperature > 0:
+            raise InputError(f"`temperature` must be above 0, not {self.temperature}")
         check_vllm_settings(self)
 
     def _check_ranking(self) -> None:
@@ -104,9 +103,6 @@ class VegConfig(RewardSettings, GRPOConfig):
         """TRL drops an incomplete batch, so with too few items it would train on nothing."""
         if len(items) < (needed := self.generation_batch_size // self.num_generations):
             raise InputError(f"one batch needs {needed} training items, and there are {len(items)}")
-
-    def services(self) -> ServiceSettings:
-        return ServiceSettings(self.allow_code, self.judge_url, self.judge_model, self.tools)
 
     def for_training(self, dialect: Dialect) -> Dialect:
         """The dialect with TRL's sampling settings, which the loss's log-probabilities assume."""

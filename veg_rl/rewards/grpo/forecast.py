@@ -19,8 +19,8 @@ from veg_rl.errors import InputError
 from veg_rl.images import UnusableImage
 from veg_rl.models.encoders import blanked
 from veg_rl.nouns import Sample, Trajectory
+from veg_rl.rewards.common.sharding import engine_of
 from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.grpo.sharding import engine_of
 
 log = logging.getLogger(__name__)
 

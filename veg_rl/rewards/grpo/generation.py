@@ -2,28 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from veg_rl.backends.hf.backend import TransformersBackend
+from veg_rl.backends.tokens.batches import isolating
 from veg_rl.backends.tokens.encoding import Encoded, Encoder, Tokens
-from veg_rl.backends.tokens.isolation import isolating
 from veg_rl.backends.tokens.scoring import NOT_FINITE
 from veg_rl.backends.tokens.turns import TurnRules
-from veg_rl.backends.vllm.arguments import check_positions
-from veg_rl.backends.vllm.queue import Job
-from veg_rl.backends.vllm.sampling import Draw, sampling_params
+from veg_rl.backends.vllm.queue import Draw, Job, sampling_params
+from veg_rl.backends.vllm.startup import check_positions
 from veg_rl.errors import BackendError
 from veg_rl.images import View
 from veg_rl.protocol import Backend, Completion, Failure, Generate, Score, Scores
 from veg_rl.rewards.episodes.episode import Episode
+from veg_rl.rewards.grpo.config import VegConfig, needs_logprobs
 from veg_rl.rewards.grpo.forecast import context_of
-from veg_rl.rewards.grpo.policy import PolicyTrainer
 from veg_rl.rewards.grpo.vllm_colocated import ColocatedVllm
 from veg_rl.rewards.grpo.vllm_server import ServedVllm
-from veg_rl.rewards.grpo.vllm_start import needs_logprobs
 
+Policy = Callable[[], AbstractContextManager[TransformersBackend]]
 # Keyed by the prompt's tokens. Prompts with the same tokens may have different images.
 _Draws = dict[Tokens, list[tuple[tuple[View, ...], Draw]]]
 
@@ -42,23 +41,24 @@ class Engine(Protocol):
 
 
 class Generation:
-    def __init__(self, trainer: PolicyTrainer, encoder: Encoder) -> None:
-        self._trainer = trainer
-        self._encoder = encoder
+    """`policy` lends the policy's own backend. `vllm` is TRL's `VLLMGeneration`, if it has one."""
+
+    def __init__(self, args: VegConfig, model: Any, encoder: Encoder, policy: Policy, vllm: Any) -> None:
+        self._args, self._model, self._encoder, self._policy = args, model, encoder, policy
         self._draws: _Draws = {}
         self._engine: Engine | None = None
-        if trainer.args.use_vllm:
-            check_positions(trainer.model.name_or_path, trainer.model.config)
-            if trainer.args.vllm_mode == "server":
-                self._engine = ServedVllm(trainer.vllm_generation, encoder, needs_logprobs(trainer.args))
-            else:
-                self._engine = ColocatedVllm(trainer.vllm_generation, encoder)
+        if args.use_vllm:
+            check_positions(model.name_or_path, model.config)
+            served = args.vllm_mode == "server"
+            self._engine = (
+                ServedVllm(vllm, encoder, needs_logprobs(args)) if served else ColocatedVllm(vllm, encoder)
+            )
 
     def context(self) -> tuple[int | None, str | None]:
         """The context's length, and the flag that sets it. A server's is known only once it is contacted."""
         if isinstance(self._engine, ServedVllm):
             return self._engine.context, "the server's --max-model-len"
-        return context_of(self._trainer.model.config, self._trainer.args)
+        return context_of(self._model.config, self._args)
 
     @contextmanager
     def backends(self) -> Iterator[tuple[Backend, TransformersBackend]]:
@@ -66,17 +66,15 @@ class Generation:
 
         All processes enter and leave together.
         """
-        trainer, engine = self._trainer, self._engine
-        if engine is None:
-            with trainer.policy() as policy:
+        if (engine := self._engine) is None:
+            with self._policy() as policy:
                 yield policy, policy
             return
         engine.begin()
-        trainer._last_loaded_step = trainer.state.global_step  # stops TRL from resending the weights
         self._draws = defaultdict(list)
-        eos = trainer.model.generation_config.eos_token_id
-        rules = TurnRules(self._encoder, trainer.model.config, eos, engine.context)
-        with trainer.policy() as policy:
+        eos = self._model.generation_config.eos_token_id
+        rules = TurnRules(self._encoder, self._model.config, eos, engine.context)
+        with self._policy() as policy:
             yield _VllmTurns(engine, policy, self._encoder, rules, self._draws), policy
             engine.end()  # before leaving `policy()`, which may wait for a process that still needs this one
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from trl.trainer.utils import get_callable_name
 
 from veg_rl.errors import InputError
-from veg_rl.rewards.episodes.user_rewards import RewardFunc
+from veg_rl.rewards.episodes.grading import RewardFunc
 from veg_rl.rewards.grpo.config import VegConfig
 
 log = logging.getLogger(__name__)

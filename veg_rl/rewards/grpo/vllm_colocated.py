@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from veg_rl.backends.tokens.encoding import Encoder
-from veg_rl.backends.vllm.queue import EngineQueue, Job
-from veg_rl.backends.vllm.sampling import Draw
+from veg_rl.backends.vllm.queue import Draw, EngineQueue, Job
 from veg_rl.errors import BackendError, InputError
 from veg_rl.protocol import Failure
 

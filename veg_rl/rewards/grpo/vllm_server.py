@@ -12,10 +12,9 @@ from accelerate.utils import gather_object
 from cachetools import LRUCache
 from trl.generation import vllm_client
 
-from veg_rl.backends.tokens.caching import through_cache
+from veg_rl.backends.tokens.batches import through_cache
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
-from veg_rl.backends.vllm.queue import Job
-from veg_rl.backends.vllm.sampling import Draw
+from veg_rl.backends.vllm.queue import Draw, Job
 from veg_rl.errors import BackendError, InputError, brief
 from veg_rl.images import View
 from veg_rl.protocol import Failure

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,12 +16,12 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.audit import AuditSettings, Model, merge
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.runner import audit
-from veg_rl.audit.settings import SurveySettings
 from veg_rl.audit.store.folder import Run
-from veg_rl.models.dialect_choice import DialectChoice
+from veg_rl.models.services import ServiceSettings
 from veg_rl.nouns import Sample
 from veg_rl.rewards.episodes.grading import AuditGrading
 from veg_rl.rewards.grpo.config import VegConfig
+from veg_rl.settings.audit import DialectChoice, SurveySettings
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Audits:
     settings: AuditSettings
     dialect: Dialect
     training: VegConfig
-    dtype: str  # one for both audits, so that rounding cannot look like a change
+    dtype: Any  # one for both audits, so that rounding cannot look like a change
     context: int  # for vLLM, which would reserve memory for the model's whole context
     grading: AuditGrading | None = None
     searching: SurveySettings | None = None  # with this, it makes surveys
@@ -55,8 +55,8 @@ class Audits:
         if rank < count:
             model = self._model(checkpoint, with_vllm=with_vllm)
             dialect, services = (
-                DialectChoice(self.dialect),
-                replace(self.training.services(), grading=self.grading),
+                DialectChoice(dialect=self.dialect),
+                ServiceSettings.of(self.training, self.grading),
             )
             shard = f"{rank}/{count}" if count > 1 else None
             plan = AuditPlan(

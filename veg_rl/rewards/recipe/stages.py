@@ -1,49 +1,62 @@
 """The recipe: audit, survey, teach the aim, train with VEG, audit again, and compare."""
 
-import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from trl import ModelConfig, get_peft_config
 
 from veg_rl.agent.loading import REMEMBERED
 from veg_rl.audit import AuditSettings, compare, format_summary, format_survey
 from veg_rl.audit.figures.survey import findings
-from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.survey_results import as_found
-from veg_rl.audit.settings import SurveySettings
+from veg_rl.audit.runs.reporting import as_found, report
+from veg_rl.audit.runs.series import free_memory
 from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.workload import Workload
+from veg_rl.claims import Identity, claim
 from veg_rl.data import fingerprint, split_by_image
 from veg_rl.data.items import check_held_out
 from veg_rl.errors import InputError
-from veg_rl.files import check_writable, read_json, validating, write_json
+from veg_rl.files import check_writable, read_json, write_json
 from veg_rl.models.encoders import make_encoder
+from veg_rl.models.functions import digest_of
+from veg_rl.models.services import ServiceSettings
 from veg_rl.nouns import Sample
-from veg_rl.rewards.common.output_folder import OF_THE_SURVEY, claimed, keep_earlier_loss, training_identity
+from veg_rl.rewards.common.flags import parse_flags
+from veg_rl.rewards.common.output_folder import RECIPE, training_identity
 from veg_rl.rewards.common.progress import show_progress, timed
+from veg_rl.rewards.common.saving import announce_limit, check_before_start, newest_checkpoint
+from veg_rl.rewards.common.sharding import release
 from veg_rl.rewards.common.starter import Starter
 from veg_rl.rewards.episodes import monitor
-from veg_rl.rewards.episodes.grading import AuditGrading
-from veg_rl.rewards.episodes.user_rewards import load_reward_funcs
+from veg_rl.rewards.episodes.grading import AuditGrading, load_reward_funcs
 from veg_rl.rewards.grpo import forecast, reward_functions
 from veg_rl.rewards.grpo.config import VegConfig
 from veg_rl.rewards.grpo.forecast import Forecast, context_of
-from veg_rl.rewards.grpo.saving import announce_limit, check_before_start, newest_checkpoint
-from veg_rl.rewards.grpo.sharding import release
 from veg_rl.rewards.grpo.trainer import VegTrainer
 from veg_rl.rewards.recipe import surveying
 from veg_rl.rewards.recipe.audits import Audits
-from veg_rl.rewards.recipe.flags import RecipeConfig
+from veg_rl.settings.audit import SurveySettings
+from veg_rl.settings.training import RecipeConfig
 
 log = logging.getLogger(__name__)
 
 _SHOWN = {"veg/accuracy": "accuracy", "veg/calls": "calls", "veg/calibrated": "calibrated"}
+KINDS = RecipeConfig, VegConfig
+_RECIPE_DEFAULTS = {
+    "output_dir": "runs/grpo_veg",
+    "ddp_timeout": 24 * 3600,  # processes wait for one another's audits
+}
+
+
+def parse_settings(
+    flags: Sequence[str], defaults: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> tuple[RecipeConfig, VegConfig, ModelConfig]:
+    """Parse TRL's flags and the recipe's. Flags override `defaults`, and `overrides` override both."""
+    return parse_flags(KINDS, flags, {**_RECIPE_DEFAULTS, **defaults}, overrides)
 
 
 def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) -> dict[str, Any] | None:
@@ -56,7 +69,7 @@ def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) ->
         main = training.process_index == 0
         with training.main_process_first(local=False):
             if main:
-                held.enter_context(claimed(run.trained, run.identity()))
+                held.enter_context(claim(run.trained, RECIPE, run.identity()))
                 run.announce()
         run.audit("before", run.starter.checkpoint.name)
         if not (run.trained / REMEMBERED).exists():  # the trainer writes it last
@@ -66,7 +79,7 @@ def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) ->
                 taught = run.teach(items)
             with timed(run.audits, "grpo", main=main):
                 run.train(taught, items)
-            _free_memory()
+            free_memory()
         run.audit("after", run.trained)
         if not main:
             return None
@@ -86,17 +99,16 @@ class _Run:
             check_writable(folder)
         if (self.audits / "after" / "run.json").exists() and not (self.trained / REMEMBERED).exists():
             raise InputError(f"{self.audits / 'after'} holds another run; choose a new audit_dir")
-        keep_earlier_loss(self.trained, training)
         check_before_start(training)
         self._reward_funcs = load_reward_funcs(recipe.reward_funcs)
         terms = reward_functions.RewardFunctions.of(training, self._reward_funcs)
-        settings = _audit_settings(recipe, training)
+        seed = training.seed if recipe.audit_seed is None else recipe.audit_seed
+        settings = AuditSettings(levels=recipe.audit_levels, corruptions=recipe.audit_corruptions, seed=seed)
         self.items, self.held_out = _load_items(recipe, training, settings.seed)
 
         self.starter = Starter.find(model, training)
-        self._functions = training.services().functions
-        self._dialect = self._functions.offered_in(recipe.dialect_for(self.starter.checkpoint.name))
-        self._functions.check(self._dialect)
+        self._functions = ServiceSettings.of(training).functions
+        self._dialect = self.starter.dialect(recipe, self._functions)
 
         checkpoint, dialect = self.starter.checkpoint, self._dialect
         encoder = make_encoder(checkpoint.load_processor(), dialect)
@@ -113,20 +125,18 @@ class _Run:
             self.audits, self.held_out, settings, dialect, training, self.starter.dtype, context, grading
         )
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         """Everything that the trained weights depend on."""
         videos = any(sample.question.video for sample in (*self.items, *self.held_out))
-        weights = {name: getattr(self._training, name) for name in OF_THE_SURVEY}
-        dialect = self._dialect if videos else self._dialect.without_video()
-        return {
-            "model": self.starter.identity(),
-            "items": {"training": fingerprint(self.items), "held_out": fingerprint(self.held_out)},
-            "dialect": dialect.model_dump(mode="json"),
-            "reward_funcs": self._recipe.reward_funcs,
-            "survey": (own := self._recipe.surveying) and own | weights,
+        return Identity(
+            model=self.starter.identity(),
+            items={"training": fingerprint(self.items), "held_out": fingerprint(self.held_out)},
+            dialect=(self._dialect if videos else self._dialect.without_video()).model_dump(mode="json"),
+            recipe=Identity.of(self._recipe).without("max_calls", "max_pixels"),  # the dialect has those
+            reward_funcs=self._recipe.reward_funcs,
+            code=[*map(digest_of, self._reward_funcs), *self._functions.describe().values()],
             **training_identity(self._training),
-            "tools": self._functions.describe() or None,
-        }
+        )
 
     def audit(self, stage: str, checkpoint: str | Path) -> None:
         main = self._training.process_index == 0
@@ -135,7 +145,7 @@ class _Run:
         self._audits.run(stage, checkpoint)
         if main:
             log.info("\n%s\n", format_summary(report(self.audits / stage), tables=False))
-        _free_memory()
+        free_memory()
 
     def announce(self) -> None:
         announce_limit(self._training)
@@ -168,7 +178,7 @@ class _Run:
         if training.process_index == 0:
             log.info("\n%s\n", format_survey(report(self.audits / "survey"), tables=False))
         training.distributed_state.wait_for_everyone()
-        _free_memory()
+        free_memory()
         found = findings(Run.of_any_kind(self.audits / "survey").records, thresholds)
         return [as_found(sample, found[sample.id]) for sample in items if sample.id in found]
 
@@ -184,7 +194,7 @@ class _Run:
         taught = surveying.teach_aim(
             self.starter, self._dialect, items, self._recipe, self._training, keep_reasoning=reasons
         )
-        _free_memory()
+        free_memory()
         return taught
 
     def train(self, starter: Starter, items: list[Sample]) -> None:
@@ -212,8 +222,6 @@ class _Run:
 def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[list[Sample], list[Sample]]:
     if recipe.dataset_name is None:
         raise InputError("give dataset_name: the training items")
-    if not 0 < recipe.audit_share < 1 or (recipe.audit_limit is not None and recipe.audit_limit < 1):
-        raise InputError("audit_share must lie between 0 and 1, and audit_limit must be 1 or more")
 
     def load(source: str, limit: int | None) -> list[Sample]:
         """Load as an audit does, which shuffles the options if a benchmark lists the gold one first."""
@@ -232,16 +240,6 @@ def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[l
     return items, held_out[: recipe.audit_limit]
 
 
-def _audit_settings(recipe: RecipeConfig, training: VegConfig) -> AuditSettings:
-    seed = training.seed if recipe.audit_seed is None else recipe.audit_seed
-    chosen = {"levels": recipe.audit_levels, "corruptions": recipe.audit_corruptions, "seed": seed}
-    with validating("bad audit setting"):
-        settings = AuditSettings.model_validate(chosen)
-    if "step" not in settings.levels:
-        raise InputError("audit_levels must include step, which the verdict needs")
-    return settings
-
-
 @contextmanager
 def _warning_once(*loggers: logging.Logger) -> Iterator[None]:
     """Drop repeated warnings: the trainer reruns checks that the recipe ran before its first audit."""
@@ -257,8 +255,3 @@ def _warning_once(*loggers: logging.Logger) -> Iterator[None]:
             logger.addFilter(is_new)
             undo.callback(logger.removeFilter, is_new)
         yield
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

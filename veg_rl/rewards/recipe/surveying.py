@@ -15,16 +15,16 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.audit import AuditSettings
 from veg_rl.audit.store.folder import Run
 from veg_rl.audit.store.workload import Workload
-from veg_rl.models.services import OpenServices
+from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.nouns import Need, Sample
+from veg_rl.rewards.common.saving import checkpoints
 from veg_rl.rewards.common.starter import Starter
 from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.grpo.saving import checkpoints
-from veg_rl.rewards.recipe.flags import RecipeConfig
 from veg_rl.rewards.teaching.course import run_course
-from veg_rl.rewards.teaching.settings import DEFAULTS, LessonConfig, TeachConfig
 from veg_rl.rewards.teaching.teachers import Teacher
+from veg_rl.rewards.teaching.trainer import DEFAULTS, TeachConfig
 from veg_rl.seeds import seed_for
+from veg_rl.settings.training import LessonConfig, RecipeConfig
 
 # The lessons run on the same devices, in the same precision and with the same sharding as GRPO.
 _AS_IN_GRPO = (
@@ -100,8 +100,8 @@ def teach_aim(
     course = TeachConfig(**DEFAULTS | {name: getattr(training, name) for name in shared} | own)
     work = Workload.load(items, AuditSettings(shuffle_options=False), None, None)
     teacher = Teacher(dialect, work, LessonConfig(miss_share=0, direct_share=0))
-    with closing(OpenServices(training.services(), dialect)) as services:
-        run_course(starter, teacher, course, services.handlers)
+    with closing(OpenServices(ServiceSettings.of(training), dialect)) as services:
+        run_course(starter, teacher, course, services)
     if training.process_index == 0:  # their optimizer states are of no further use, and may take 100 GB
         for path in checkpoints(folder):
             shutil.rmtree(path)

@@ -13,18 +13,19 @@ from veg_rl.agent.calls import find_calls
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import load_dialect
 from veg_rl.agent.tasks import run, together
-from veg_rl.audit.settings import AuditSettings
 from veg_rl.backends.hf.backend import TransformersBackend
-from veg_rl.errors import InputError, check_counts, check_gib
+from veg_rl.errors import InputError
 from veg_rl.nouns import Ending, Sample, Trajectory
 from veg_rl.rewards.credit import CreditRule
 from veg_rl.rewards.episodes.assessment import Assessment, Assessor, in_full
 from veg_rl.rewards.episodes.metrics import of_diagnosis
 from veg_rl.rewards.episodes.monitor import Monitor
-from veg_rl.rewards.episodes.settings import RewardSettings
 from veg_rl.rewards.stock.environment import dataset_for, environment_for
 from veg_rl.rewards.stock.rollouts import Rollouts
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import BATCH_SIZE, AuditSettings, ModelSettings
+from veg_rl.settings.fields import check_keywords
+from veg_rl.settings.training import RewardSettings, TrainerSettings
 
 LogMetric = Callable[[str, float], None]
 
@@ -40,13 +41,13 @@ class Zoom:
         dialect: str | Path | Dialect,
         *,
         rule: CreditRule | None = None,
-        counterfactuals: int = 3,
-        batch_size: int = 8,
+        counterfactuals: int = RewardSettings.counterfactuals,
+        batch_size: int = BATCH_SIZE,
         cache_gib: float | None = None,
-        full_probe_every: int = 8,
+        full_probe_every: int = TrainerSettings.full_probe_every,
     ) -> None:
-        check_counts(batch_size=batch_size, full_probe_every=full_probe_every)
-        check_gib(cache_gib=cache_gib)
+        check_keywords(ModelSettings, batch_size=batch_size, cache_gib=cache_gib)
+        check_keywords(TrainerSettings, full_probe_every=full_probe_every)
         self.environment = environment_for(load_dialect(dialect))
         self.dialect = self.environment.dialect
         rule = rule or CreditRule()

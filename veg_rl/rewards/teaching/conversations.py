@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.tasks import Services, run
-from veg_rl.errors import InputError, ItemFailed
+from veg_rl.errors import ItemFailed
 from veg_rl.files import make_folder, write_text
 from veg_rl.images import UnusableImage, View
 from veg_rl.nouns import Sample, Turn
@@ -23,8 +23,6 @@ from veg_rl.seeds import seed_for
 def write_conversations(teacher: Teacher, out: Path, seed: int, services: Services) -> dict[str, int]:
     """`tool.jsonl` and `direct.jsonl`, with `images/`. Returns how many conversations each file has."""
     lines: dict[str, list[str]] = {"tool": [], "direct": []}
-    if taken := [name for name in lines if (out / f"{name}.jsonl").exists()]:
-        raise InputError(f"{out} already holds {taken[0]}.jsonl; choose a new output folder")
     make_folder(out / "images")
     failures = Failures()
     for sample in tqdm(teacher.samples, "writing lessons", unit="item", mininterval=1):

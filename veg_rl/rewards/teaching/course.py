@@ -3,38 +3,36 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from peft import get_peft_model
 from transformers import set_seed
-from trl import ModelConfig, get_peft_config
+from trl import get_peft_config
 
 from veg_rl.agent.loading import REMEMBERED
 from veg_rl.agent.tasks import Services
 from veg_rl.audit import AuditSettings
 from veg_rl.audit.store.workload import Workload
+from veg_rl.claims import Identity, Kind, claim, holding
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, read_json
 from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.rewards.common.flags import parse_flags
-from veg_rl.rewards.common.output_folder import claimed, training_identity
+from veg_rl.rewards.common.output_folder import TEACHING, training_identity
 from veg_rl.rewards.common.progress import show_progress
+from veg_rl.rewards.common.saving import announce_limit, check_before_start, newest_checkpoint
+from veg_rl.rewards.common.sharding import release
 from veg_rl.rewards.common.starter import Starter
-from veg_rl.rewards.grpo.saving import announce_limit, check_before_start, newest_checkpoint
-from veg_rl.rewards.grpo.sharding import release
 from veg_rl.rewards.teaching.conversations import write_conversations
-from veg_rl.rewards.teaching.settings import DEFAULTS, LessonConfig, TeachConfig
 from veg_rl.rewards.teaching.teachers import Teacher
-from veg_rl.rewards.teaching.trainer import LessonTrainer
+from veg_rl.rewards.teaching.trainer import DEFAULTS, LessonTrainer, TeachConfig
+from veg_rl.settings.training import ADAPTER_RATE, FULL_RATE, LessonConfig
 
 log = logging.getLogger(__name__)
 
-KINDS = LessonConfig, TeachConfig, ModelConfig
-_ADAPTER_RATE, _FULL_RATE = 2e-4, 1e-5
-# Left out of the run's identity: these are recorded by their content, or do not affect the weights.
-_INCIDENTAL = ("data", "trajectories", "image_root", "encoding", "dialect", "wording", "allow_code", "tools")
+KINDS = LessonConfig, TeachConfig
+_CONVERSATIONS = Kind("set of lessons", "conversations.json", holding("tool.jsonl", "direct.jsonl"))
 
 
 def teach(model: str | Path, data: str | Path | None, out: str | Path, **settings: Any) -> dict[str, Any]:
@@ -53,8 +51,8 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     if (data := lessons.data or lessons.trajectories) is None:
         raise InputError("give --data")
     starter = Starter.find(model, training)
-    allowed = ServiceSettings(lessons.allow_code, tools=lessons.tools)
-    dialect = allowed.functions.offered_in(lessons.dialect_for(starter.checkpoint.name))
+    allowed = ServiceSettings.of(lessons)
+    dialect = starter.dialect(lessons, allowed.functions)
     seeded = AuditSettings(seed=training.seed)
     work = Workload.load(
         data, seeded, lessons.image_root, lessons.limit, lessons.trajectories, lessons.encoding
@@ -63,10 +61,14 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     result = {"out": str(out), "dialect": dialect.name, "items": len(teacher.samples)}
 
     with ExitStack() as held:
-        opened = OpenServices(allowed, dialect)
-        services = held.enter_context(closing(opened)).handlers
+        services = held.enter_context(closing(OpenServices(allowed, dialect)))
         if lessons.conversations:
-            return result | {"conversations": write_conversations(teacher, out, training.seed, services)}
+            held.enter_context(
+                claim(out, _CONVERSATIONS, Identity(_identity(teacher, services), seed=training.seed))
+            )
+            return result | {
+                "conversations": write_conversations(teacher, out, training.seed, services.handlers)
+            }
 
         run_course(starter, teacher, training, services)
     state = read_json(out / "trainer_state.json")
@@ -74,30 +76,31 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     return result | {"steps": state["global_step"], "losses": losses}
 
 
-def run_course(starter: Starter, teacher: Teacher, training: TeachConfig, services: Services) -> None:
+def run_course(starter: Starter, teacher: Teacher, training: TeachConfig, services: OpenServices) -> None:
     """Leave the taught model in `training.output_dir`, unless it is there. All processes must call this."""
     out = Path(training.output_dir)
     check_before_start(training)
     if training.learning_rate is None:
-        training.learning_rate = _ADAPTER_RATE if starter.adapted else _FULL_RATE
+        training.learning_rate = ADAPTER_RATE if starter.adapted else FULL_RATE
     with ExitStack() as held:
         with training.main_process_first(local=False):
             if training.process_index == 0:
-                held.enter_context(claimed(out, _identity(starter, teacher, training), "teaching.json"))
+                own = {
+                    "model": starter.identity(),
+                    **_identity(teacher, services),
+                    **training_identity(training),
+                }
+                held.enter_context(claim(out, TEACHING, Identity(own)))
         if not (out / REMEMBERED).exists():  # it is written last
             announce_limit(training)
-            _train(starter, teacher, training, services)
+            _train(starter, teacher, training, services.handlers)
 
 
-def _identity(starter: Starter, teacher: Teacher, training: TeachConfig) -> dict[str, Any]:
-    """Everything that the taught weights depend on."""
-    return {
-        "model": starter.identity(),
-        "items": teacher.work.items.model_dump(mode="json"),
-        "dialect": teacher.dialect.model_dump(mode="json"),
-        "lessons": {name: value for name, value in asdict(teacher.config).items() if name not in _INCIDENTAL},
-        **training_identity(training),
-    }
+def _identity(teacher: Teacher, services: OpenServices) -> Identity:
+    """Everything that the lessons depend on, but their seed."""
+    items, dialect = Identity.of(teacher.work.items), teacher.dialect.model_dump(mode="json")
+    code = services.described.get("tools")
+    return Identity(items=items, dialect=dialect, lessons=Identity.of(teacher.config), code=code)
 
 
 def _train(starter: Starter, teacher: Teacher, training: TeachConfig, services: Services) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tasks import Task
-from veg_rl.agent.tools.regions import elsewhere
+from veg_rl.agent.tools.tool import elsewhere
 from veg_rl.agent.tools.zoom import call_at
 from veg_rl.audit.levels.replay import replayed
 from veg_rl.audit.store.workload import Workload
@@ -14,7 +14,7 @@ from veg_rl.errors import InputError, ItemFailed
 from veg_rl.images import Box, Grid, Size
 from veg_rl.nouns import Need, Sample
 from veg_rl.rewards.teaching.lessons import Lesson
-from veg_rl.rewards.teaching.settings import LessonConfig
+from veg_rl.settings.training import LessonConfig
 
 _MISS_TRIES = 8
 

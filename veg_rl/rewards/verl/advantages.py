@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from veg_rl.errors import BackendError
-from veg_rl.rewards.credit import turn_advantages
-from veg_rl.rewards.episodes.settings import RewardSettings
+from veg_rl.rewards.credit import CreditRule, turn_advantages
 from veg_rl.rewards.verl.settings import Settings
+from veg_rl.settings.training import RewardSettings
 
 _EPSILON = 1e-4  # added to the standard deviation, as in TRL
 
@@ -59,7 +59,7 @@ def _of_siblings(
     outcomes: list[float], credit: list[list[float]], settings: RewardSettings, scale: bool
 ) -> list[list[float]]:
     """The advantage of each sibling's turns."""
-    weight, rule = settings.step_weight, settings.credit_rule()
+    weight, rule = settings.step_weight, CreditRule.of(settings)
     if settings.credit_to == "turn":
         added = turn_advantages(credit, rule)
     elif settings.credit_to == "rollout":

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from veg_rl.backends.tokens.batches import isolating
 from veg_rl.backends.tokens.encoding import Encoded, Encoder, Tokens
-from veg_rl.backends.tokens.isolation import isolating
 from veg_rl.backends.tokens.scoring import NOT_FINITE, Answered, Asked, score_rows, token_by_token
 from veg_rl.backends.tokens.turns import TurnRules
-from veg_rl.backends.vllm.sampling import Draw, sampling_params
+from veg_rl.backends.vllm.queue import Draw, sampling_params
 from veg_rl.errors import BackendError, brief
 from veg_rl.images import View
 from veg_rl.protocol import Completion, Failure, Generate, Score, Scores

@@ -10,15 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
-from veg_rl.audit.settings import AuditSettings
 from veg_rl.audit.store.workload import Workload
-from veg_rl.data import split_by_image
+from veg_rl.claims import Identity, Kind, claim, holding
+from veg_rl.data import fingerprint, split_by_image
 from veg_rl.data.items import as_row, check_held_out
 from veg_rl.errors import InputError
-from veg_rl.files import check_version, check_writable, make_folder, validating, write_text
+from veg_rl.files import check_version, check_writable, validating, write_text
 from veg_rl.nouns import Sample
+from veg_rl.settings.audit import AuditSettings
+from veg_rl.settings.fields import check_keywords
+from veg_rl.settings.training import VerlItems
 
 FORMAT_VERSION = 1
+_ITEMS = Kind("set of items", "to-verl.json", holding("train.parquet", "held_out.*"))
 _SAMPLE = TypeAdapter(Sample)
 
 
@@ -27,14 +31,13 @@ def write_items(
     out: str | Path,
     *,
     held_out: str | Path | None = None,
-    held_out_share: float = 0.1,
+    held_out_share: float = VerlItems.held_out_share,
     image_root: str | Path | None = None,
     encoding: str | None = None,
-    seed: int = 0,
+    seed: int = VerlItems.seed,
 ) -> dict[str, int]:
     """Write the training and held-out items, split as the recipe splits them. Returns each file's rows."""
-    if not 0 < held_out_share < 1:
-        raise InputError(f"held_out_share must lie between 0 and 1, not {held_out_share}")
+    check_keywords(VerlItems, held_out_share=held_out_share)
     check_writable(out := Path(out))
 
     def load(source: str | Path) -> list[Sample]:
@@ -45,11 +48,11 @@ def write_items(
     items = load(data)
     items, others = (items, load(held_out)) if held_out else split_by_image(items, held_out_share, seed)
     check_held_out(items, others)
-    make_folder(out)
-    for name, samples in (("train", items), ("held_out", others)):
-        rows = [_row(sample, index, name) for index, sample in enumerate(samples)]
-        pq.write_table(pa.Table.from_pylist(rows), out / f"{name}.parquet")
-    write_text(out / "held_out.jsonl", "".join(json.dumps(as_row(sample)) + "\n" for sample in others))
+    with claim(out, _ITEMS, Identity(train=fingerprint(items), held_out=fingerprint(others))):
+        for name, samples in (("train", items), ("held_out", others)):
+            rows = [_row(sample, index, name) for index, sample in enumerate(samples)]
+            pq.write_table(pa.Table.from_pylist(rows), out / f"{name}.parquet")
+        write_text(out / "held_out.jsonl", "".join(json.dumps(as_row(sample)) + "\n" for sample in others))
     counts = {"train.parquet": len(items), "held_out.parquet": len(others), "held_out.jsonl": len(others)}
     return {str(out / name): count for name, count in counts.items()}
 

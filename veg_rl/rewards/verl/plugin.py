@@ -12,11 +12,10 @@ from verl.utils.tensordict_utils import get_tensordict
 
 from veg_rl.agent.loading import remember_dialect
 from veg_rl.backends.checkpoint import Checkpoint
-from veg_rl.backends.vllm.arguments import check_positions
+from veg_rl.backends.vllm.startup import check_positions
 from veg_rl.files import make_folder
 from veg_rl.rewards.verl.advantages import estimate, with_credit
-from veg_rl.rewards.verl.batches import Batches
-from veg_rl.rewards.verl.records import Record
+from veg_rl.rewards.verl.batches import Batches, Record
 from veg_rl.rewards.verl.rollouts import Rollouts
 from veg_rl.rewards.verl.settings import NAME, Settings
 

@@ -18,14 +18,14 @@ from veg_rl.models.encoders import make_encoder
 from veg_rl.models.services import OpenServices
 from veg_rl.nouns import Group
 from veg_rl.rewards.episodes import metrics
-from veg_rl.rewards.episodes.confidence import Forced
+from veg_rl.rewards.episodes.assessment import Forced
 from veg_rl.rewards.episodes.episode import Episode
 from veg_rl.rewards.episodes.grading import Grader
 from veg_rl.rewards.episodes.maker import EpisodeMaker
 from veg_rl.rewards.episodes.monitor import Monitor
 from veg_rl.rewards.verl.backend import Send, VerlBackend
+from veg_rl.rewards.verl.batches import Record
 from veg_rl.rewards.verl.items import read_item
-from veg_rl.rewards.verl.records import Record
 from veg_rl.rewards.verl.settings import NAME, Settings
 from veg_rl.seeds import seed_for
 
@@ -41,7 +41,7 @@ class Rollouts:
 
     def __init__(self, config: Any, processor: Any) -> None:
         settings, path = Settings.checked(config), config.actor_rollout_ref.model.path
-        self._config, self._every = config.actor_rollout_ref.rollout, settings.choices.full_probe_every
+        self._config, self._every = config.actor_rollout_ref.rollout, settings.full_probe_every
         dialect, checkpoint = settings.dialect_for(path), Checkpoint.find(path)
         encoder = make_encoder(copy.deepcopy(processor), dialect)  # verl uses its own on the event loop
         context = self._config.max_model_len or checkpoint.config.get_text_config().max_position_embeddings

@@ -2,24 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any, Literal, Self
-
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter
+from functools import cached_property, reduce
+from typing import Any, Self
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.errors import InputError
-from veg_rl.files import validating
-from veg_rl.models.dialect_choice import DialectChoice
 from veg_rl.models.model import Model
 from veg_rl.models.services import ServiceSettings
-from veg_rl.rewards.episodes.settings import RewardSettings
+from veg_rl.settings.audit import CodeSettings, DialectSettings, JudgeSettings
+from veg_rl.settings.fields import declared, pick, read_all
+from veg_rl.settings.training import FullProbeEvery, RewardSettings, TrainerSettings
 
 NAME = "veg"  # of the loop, the estimator and the trainer in verl's registries, and of our settings
 
 # Listed one by one, so that a setting which `VegTrainer` gains is refused here until it is implemented.
-_BRANCH_WEIGHTS = ("needless_call_weight", "misled_answer_weight", "stop_weight", "look_factor")
-REWARD_AMOUNTS = (
+_BRANCH_WEIGHTS = ("needless_call_weight", "misled_answer_weight", "stop_weight")
+_OF_THE_REWARD = (
+    *("credit", "credit_to"),
     *("step_weight", "format_weight", "counterfactuals", "saturated_penalty", "idle_penalty"),
     *("credit_cap", "credit_floor", "tau_sat", "veg_epsilon", "tau_sat_text", "epsilon_text"),
 )
@@ -45,42 +44,28 @@ _REFUSED = {
 }
 
 
-class Choices(BaseModel):
-    """All of `algorithm.veg` but the `REWARD_AMOUNTS`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    credit: Literal["veg", "no_veg", "raw_veg", "flat"] = "veg"
-    credit_to: Literal["turn", "rollout", "reward"] = "turn"
-    dialect: str | None = None
-    wording: str | None = None
-    max_calls: PositiveInt | None = None
-    max_pixels: PositiveInt | None = None
-    allow_code: bool = False
-    judge_url: str | None = None
-    judge_model: str | None = None
-    tools: tuple[str, ...] = ()
-    full_probe_every: PositiveInt = 8
-
-
-@dataclass(frozen=True)
-class Settings:
-    choices: Choices
+@dataclass(kw_only=True)
+class Settings(DialectSettings, CodeSettings, JudgeSettings):
     reward: RewardSettings
-    services: ServiceSettings
+    full_probe_every: FullProbeEvery = TrainerSettings.full_probe_every
 
     @classmethod
     def of(cls, algorithm: Mapping[str, Any]) -> Self:
         given = dict(algorithm.get(NAME) or {})
         if branches := [name for name in _BRANCH_WEIGHTS if given.pop(name, 0)]:
             raise InputError(f"algorithm.veg.{branches[0]} must be 0: only VegTrainer trains on branches")
-        amounts = {name: given.pop(name) for name in REWARD_AMOUNTS if name in given}
-        with validating("algorithm.veg"):
-            own = Choices.model_validate(given)
-            kinds = {"credit": own.credit, "credit_to": own.credit_to, "stop_weight": 0.0}
-            reward = TypeAdapter(RewardSettings).validate_python(amounts | kinds)
-        reward.check()
-        return cls(own, reward, ServiceSettings(own.allow_code, own.judge_url, own.judge_model, own.tools))
+        if unknown := given.keys() - {*declared(cls), *_OF_THE_REWARD}:
+            raise InputError(f"algorithm.veg: {min(unknown)}: unknown key")
+        try:
+            reward = RewardSettings(stop_weight=0, **dict(read_all(pick(RewardSettings), given)))
+            reward.check()
+            return cls(reward=reward, **dict(read_all(pick(cls), given)))
+        except InputError as error:
+            raise InputError(f"algorithm.veg: {error}") from None
+
+    @cached_property
+    def services(self) -> ServiceSettings:
+        return ServiceSettings.of(self)
 
     @classmethod
     def checked(cls, config: Any) -> Self:
@@ -107,9 +92,8 @@ class Settings:
         return settings
 
     def dialect_for(self, model: str) -> Dialect:
-        own, functions = self.choices, self.services.functions
-        choice = DialectChoice(own.dialect, own.wording, max_calls=own.max_calls, max_pixels=own.max_pixels)
-        dialect = functions.offered_in(choice.for_model(Model(model)))
+        functions = self.services.functions
+        dialect = functions.offered_in(Model(model).chosen_dialect(self))
         functions.check(dialect)
         return dialect
 

@@ -1,17 +1,14 @@
 """The kinds of call that the figures count, so that the viewer can list and mark the calls of each kind."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from enum import StrEnum
-from statistics import fmean
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.figures.behaviour import REPEATED, TINY, _iou
+from veg_rl.audit.figures.behaviour import crop_habits
 from veg_rl.audit.figures.looking import any_hits, is_located
 from veg_rl.audit.figures.steps import POSITIONS, against_look_alike
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.veg import Diagnosis, Step
-from veg_rl.images import Box
 
 
 class Kind(StrEnum):
@@ -47,7 +44,7 @@ def of_tool(name: str) -> str:
 def tags(record: Record, diagnosis: Diagnosis | None, dialect: Dialect) -> Iterator[list[str]]:
     """For each call of the tool arm: its kinds, its position and its tool."""
     sample, arm, positions = record.sample, record.arms["tool"], list(POSITIONS)
-    for index, (tiny, repeated) in enumerate(_crop_habits(record, dialect)):
+    for index, (tiny, repeated) in enumerate(crop_habits(record, dialect)):
         call = arm.trajectory.calls[index]
         aimed = bool(call.box and call.views and is_located(sample))
         swaps = arm.evidence.counterfactuals[index] if arm.evidence and not call.dropped else ()
@@ -67,37 +64,14 @@ def tags(record: Record, diagnosis: Diagnosis | None, dialect: Dialect) -> Itera
         yield [*filter(kinds.get, kinds), position, of_tool(call.tool or dialect.own_tool)]
 
 
-def _of_a_step(diagnosis: Diagnosis, step: Step) -> dict[Kind, bool]:
-    kinds = {
+def _of_a_step(diagnosis: Diagnosis, step: Step) -> dict[Kind, bool | None]:
+    return {
         Kind.SATURATED: step.saturated is True,
         Kind.UNSATURATED: step.saturated is False,
         Kind.SATURATED_LATER: step.saturated is True and step.position > 1,
+        Kind.SCORED: step.veg is not None,
+        Kind.HELPFUL: step.helpful,
+        Kind.WASTED: step.wasted,
+        Kind.HARMFUL: step.harmful,
+        Kind.LOOK_ALIKE: step.veg is not None and bool(against_look_alike(diagnosis, step).swapped),
     }
-    if (veg := step.veg) is None:
-        return kinds
-    epsilon = diagnosis.cutoffs.epsilon
-    return kinds | {
-        Kind.SCORED: True,
-        Kind.HELPFUL: veg >= epsilon,
-        Kind.WASTED: abs(veg) < epsilon,
-        Kind.HARMFUL: veg < -epsilon,
-        Kind.LOOK_ALIKE: bool(against_look_alike(diagnosis, step).swapped),
-    }
-
-
-def _crop_habits(record: Record, dialect: Dialect) -> Iterator[tuple[bool | None, bool | None]]:
-    """For each call, whether its crop is tiny and whether it is repeated, as `behaviour.habits` counts."""
-    photos = record.sample.question.photos
-    earlier: dict[tuple[str | None, str], list[Box]] = defaultdict(list)  # by tool and image
-    for call in record.arms["tool"].trajectory.calls:
-        if (box := call.box) is None:
-            yield None, None
-            continue
-        places = [earlier[call.tool, photos[index].digest] for index in call.photos]
-        if dialect.video and call.tool == dialect.video.tool:  # whole frames, which are never tiny
-            yield None, fmean(map(bool, places)) > REPEATED
-        else:
-            tiny = box.size.area < TINY * photos[call.photos[0]].size.area
-            yield tiny, any(_iou(box, other) > REPEATED for other in places[0])
-        for boxes in places:
-            boxes.append(box)

@@ -19,7 +19,7 @@ from veg_rl.audit.figures.schema import Budget, GroupFigures, StepLevel
 from veg_rl.audit.figures.stats import Estimate
 from veg_rl.audit.render.pages import examples
 from veg_rl.audit.render.pages.examples import link
-from veg_rl.audit.render.paper_tables import published
+from veg_rl.audit.render.series_tables import published
 from veg_rl.audit.render.tables import RATE, SHORT_NAMES, Style, counted
 
 Bar = tuple[str, Estimate, str, str]  # a name, its figure, a colour and a link

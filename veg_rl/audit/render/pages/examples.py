@@ -8,18 +8,17 @@ from typing import Any
 from urllib.parse import urlencode
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.audit.figures.budget import right_within
 from veg_rl.audit.figures.causes import cause_of
 from veg_rl.audit.figures.schema import Summary
-from veg_rl.audit.figures.steps import swept
+from veg_rl.audit.figures.steps import right_within, swept
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.probe import Counterfactual
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.render.pages.calls import tags
 from veg_rl.audit.render.tables import CAUSE_NAMES, counted
-from veg_rl.audit.settings import Cutoffs, Thresholds
 from veg_rl.images import Photo, Size, View
 from veg_rl.nouns import Call, Ending, Group, Reading, Sample
+from veg_rl.settings.audit import Cutoffs, Thresholds
 
 Json = dict[str, Any]
 _LONGEST_TURN = 6000  # characters

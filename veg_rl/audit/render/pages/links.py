@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from veg_rl.audit.figures.schema import Summary
 from veg_rl.audit.figures.steps import POSITIONS
-from veg_rl.audit.render.measures import MEASURES
+from veg_rl.audit.render.named_figures import FIGURES
 from veg_rl.audit.render.pages.calls import Kind, at_position, of_tool
 from veg_rl.audit.render.pages.examples import caused_by, ended_after, link
 from veg_rl.audit.render.tables import CAUSE_NAMES, GROUP_NAMES, Cell, Number, Table
@@ -29,10 +29,10 @@ _STEP_ROWS: _Labels = {
     **{kind: {"among": kind} for kind in (Kind.SATURATED, Kind.UNSATURATED)},
 }
 _GROUPS: _Labels = {label: {"group": name} for name, label in GROUP_NAMES.items()}
-_MEASURES: _Labels = {
-    MEASURES["calls"].heading: {"call": Kind.MADE},
-    **{MEASURES[kind].heading: {"call": Kind.SCORED, "reading": kind} for kind in ("gap", "likelihood")},
-    **{MEASURES[name].heading: {"group": name} for name in GROUP_NAMES},
+_FIGURES: _Labels = {
+    FIGURES["calls"].heading: {"call": Kind.MADE},
+    **{FIGURES[kind].heading: {"call": Kind.SCORED, "reading": kind} for kind in ("gap", "likelihood")},
+    **{FIGURES[name].heading: {"group": name} for name in GROUP_NAMES},
 }
 _FAILED = {"Malformed": Kind.MALFORMED, "Tool errors": Kind.TOOL_ERROR, "Passed through": Kind.PASSED_THROUGH}
 
@@ -62,7 +62,7 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
             )
             columns = {heading: {"reading": kind}}
         case "Arms":
-            rows, columns = {"tool": {}}, _MEASURES
+            rows, columns = {"tool": {}}, _FIGURES
         case "Failed and passed-through calls":
             rows, columns = {"tool": {}}, _calls(_FAILED)
         case "Behaviour":
@@ -80,7 +80,7 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
             rows = {words: {"only": caused_by(cause)} for cause, words in CAUSE_NAMES.items()}
             columns = {"Rollouts": {}}
         case "VEG by category" | "Groups by category":
-            rows, columns = {label: {"category": label}}, _MEASURES
+            rows, columns = {label: {"category": label}}, _FIGURES
         case _:
             return None
     if label in rows and heading in columns and _counts_any(row[column]):
@@ -91,11 +91,11 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
 def in_comparison(table: Table, row: Sequence[Cell], column: int) -> str | None:
     """A figure of one run leads to that run's calls or group. A change has no examples of its own."""
     if table.labels == 2:
-        shared, side, measure = {"category": str(row[0])}, row[1], table.header[column]
+        shared, side, heading = {"category": str(row[0])}, row[1], table.header[column]
     else:
-        shared, side, measure = {}, table.header[column], str(row[0])
-    known = {**_MEASURES, **{f"{label}, %": own for label, own in _GROUPS.items()}}
-    own = (known | _calls({"Wasted calls an item": Kind.WASTED})).get(measure)
+        shared, side, heading = {}, table.header[column], str(row[0])
+    known = {**_FIGURES, **{f"{label}, %": own for label, own in _GROUPS.items()}}
+    own = (known | _calls({"Wasted calls an item": Kind.WASTED})).get(heading)
     if not (own and side in ("Before", "After") and _counts_any(row[column])):
         return None
     suffix = "_before" * (side == "Before")

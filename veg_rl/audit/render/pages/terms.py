@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from veg_rl.audit.settings import Thresholds
+from veg_rl.settings.audit import Thresholds
 
 VERDICT = {
     "Verdict": "Improved if every check passes, and Not improved if one fails. Otherwise it is Inconclusive, "
@@ -19,7 +19,7 @@ VERDICT = {
 }
 
 
-def measures(thresholds: Thresholds, readings: Collection[str]) -> dict[str, str]:
+def figures(thresholds: Thresholds, readings: Collection[str]) -> dict[str, str]:
     """`readings` names the kinds of item that the page has: `gap`, `likelihood`, both, or neither."""
     terms = {"Rollout": "One run of the model on one item: its calls of the tool, and then its answer."}
     if not readings:

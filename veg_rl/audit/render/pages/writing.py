@@ -29,7 +29,7 @@ from veg_rl.audit.render.tables import GAP, GROUP_NAMES, POINTS, SHORT_NAMES, co
 from veg_rl.audit.store.folder import Run
 from veg_rl.files import without_local_paths, write_text
 from veg_rl.images import View
-from veg_rl.limits import PAGE_MB
+from veg_rl.settings.audit import ReportSettings
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         headline=findings.headline(summary),
         scope=findings.scope(summary),
         warnings=summary.warnings,
-        terms=terms.measures(thresholds, [step.reading for step in summary.step_levels]),
+        terms=terms.figures(thresholds, [step.reading for step in summary.step_levels]),
         looking=findings.looking(summary),
         next_step=findings.next_step(summary),
         levels=_levels(summary),
@@ -96,14 +96,14 @@ def write_comparison(
         path,
         "compare.html.jinja",
         [example(*pair) for pair in pairs],
-        PAGE_MB,
+        ReportSettings.page_mb,
         runs,
         image_root,
         title="Before and after",
         headline=verdict_in_words(comparison),
         scope=f"Before: {before}. After: {after}. Items: {comparison.n}. Brackets are 95% intervals.",
         warnings=comparison.warnings,
-        terms=terms.measures(thresholds, readings),
+        terms=terms.figures(thresholds, readings),
         flips=[flipped("right", "wrong"), flipped("wrong", "right")],
         attribution=attribution(comparison),
         conclusion=conclusion(comparison),

@@ -15,8 +15,7 @@ from cachetools import LRUCache
 
 from veg_rl.backends.hf.passes import batches
 from veg_rl.backends.hf.sampling import RowLimits, SeededSampler
-from veg_rl.backends.hf.shared.attention import Pass, Store, following_paths
-from veg_rl.backends.hf.shared.grouping import Span
+from veg_rl.backends.hf.shared.attention import Pass, Span, Store, following_paths
 from veg_rl.backends.hf.shared.layout import Layout
 from veg_rl.backends.hf.shared.prefixes import Ints, PrefixTree
 from veg_rl.backends.hf.vision import ImageInputs

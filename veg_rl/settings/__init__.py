@@ -1,0 +1,1 @@
+"""Every setting, declared once. Nothing heavy is imported here, so that `--help` answers at once."""
