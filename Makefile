@@ -23,7 +23,7 @@ SHAPE ?= 8b
 test-gpu: .venv/installed
 	$(BIN)/python benchmarks/gpu.py --shape $(SHAPE)
 
-# A real vLLM on the CPU, for audits, training and the gate. It has its own environment: see docs/backends.md.
+# A real vLLM on the CPU, for audits, training and the gate. It has its own environment: see docs/contributing.md.
 # Bytecode is kept, for each of its many processes imports all of vLLM.
 test-vllm: $(VLLM)/installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -m vllm -rP tests/*/test_vllm*.py

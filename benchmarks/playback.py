@@ -86,6 +86,7 @@ def play_back(rows: Sequence[Row], name: str, size: Sequence[int], folder: Path)
         flags = ["--model", "recorded", "--base-url", f"http://127.0.0.1:{server.server_port}/v1"]
         flags += ["--dialect", name, "--data", str(items), "--out", str(folder / "run")]
         flags += ["--levels", "policy", "--concurrency", "2"]
+        flags += ["--no-shuffle-options"]  # the recorded answers name the letters that the model saw
         command = [str(Path(sys.executable).with_name("veg-rl")), "audit", *flags]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         server.shutdown()

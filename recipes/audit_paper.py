@@ -2,7 +2,7 @@
 
     python recipes/audit_paper.py --allow-code [--config YAML]
 
-See docs/paper.md. The same command again resumes.
+See docs/audit.md. The same command again resumes.
 """
 
 from pathlib import Path

@@ -2,8 +2,8 @@
 
     accelerate launch recipes/grpo_veg.py --model_name_or_path MODEL --dataset_name ITEMS.jsonl
 
-Settings come from TRL's flags and from `--config YAML`, such as those beside this file; see docs/training.md
-and docs/scaling.md. With neither a model nor data, it makes the demo's starter and trains that.
+Settings come from TRL's flags and from `--config YAML`, such as those beside this file; see docs/training.md.
+With neither a model nor data, it makes the demo's starter and trains that.
 """
 
 from veg_rl.cli.recipe import main

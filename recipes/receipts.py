@@ -3,7 +3,7 @@
     git clone https://github.com/zzzDavid/ICDAR-2019-SROIE sroie
     python recipes/receipts.py --data sroie --out runs/receipts --short
 
-The same command again resumes. See docs/receipts.md.
+The same command again resumes. See docs/training.md.
 """
 
 from argparse import ArgumentParser, RawDescriptionHelpFormatter

@@ -2,7 +2,7 @@
 
     accelerate launch recipes/reward_study.py --model_name_or_path MODEL --dataset_name ITEMS.jsonl
 
-See docs/study.md. With neither a model nor data, it makes its own scenes and two small starters.
+See docs/training.md. With neither a model nor data, it makes its own scenes and two small starters.
 The same command again resumes.
 """
 

@@ -1,4 +1,4 @@
-# The study of docs/study.md. It has not been run with a large model.
+# The study of docs/training.md. It has not been run with a large model.
 output_dir: runs/reward_study
 seeds: [0, 1, 2, 3, 4, 5]
 

@@ -1,53 +1,45 @@
-"""The manual's Python runs, its links lead somewhere, and it names every flag."""
+"""The manual's commands and Python run, its links lead somewhere, and the flags that it names exist."""
 
 import json
 import re
-import shlex
 import shutil
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from manual import ROOT, blocks, commands
 from PIL import Image
 from scouts import Scout, trained
 from scripted import small_dialect, write_items
+from trl import GRPOConfig, ModelConfig
 
 from veg_rl.agent.loading import load_dialect, remember_dialect
 from veg_rl.cli.commands import _parser
 
-ROOT = Path(__file__).parents[1]
+OF_OTHER_PROGRAMS = set()
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
 @pytest.mark.parametrize(
-    ("page", "leaves"),
+    ("page", "block", "leaves"),
     [
-        ("audit.md", "before/report.html"),
-        ("survey.md", "survey/items.jsonl"),
-        ("teaching.md", "taught/adapter_config.json"),
-        ("training.md", "veg/config.json"),
+        ("audit.md", slice(None), "before/report.html"),
+        ("training.md", slice(0, 1), "survey/items.jsonl"),
+        ("training.md", slice(1, 2), "taught/adapter_config.json"),
+        ("training.md", slice(2, None), "veg/config.json"),
     ],
 )
-def test_the_python_runs_on_the_documented_item(page, leaves, checkpoint, tmp_path, monkeypatch):
+def test_the_python_runs_on_the_documented_item(page, block, leaves, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (row,) = blocks("data.md", "json")[:1]
     Path("items.jsonl").write_text(row)
     Image.effect_noise((1600, 900), 64).save(json.loads(row)["image"])
-    dialect = small_dialect().with_settings(max_turn_tokens=256 if page == "teaching.md" else 4)
+    dialect = small_dialect().with_settings(max_turn_tokens=256 if "taught" in leaves else 4)
     remember_dialect(dialect, shutil.copytree(checkpoint(), Path("model")))
-    for snippet in blocks(page, "python"):
+    for snippet in blocks(page, "python")[block]:
         exec(snippet, {"model": "model", "dialect": dialect})
     assert Path("runs", leaves).exists()
-
-
-def commands(page, program="veg-rl"):
-    """The words after the program's name, for each of its commands in the page's shell blocks."""
-    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
-    return [shlex.split(line, comments=True) for line in re.findall(rf"\b(?:{program}) ([^&\n]*)", text)]
 
 
 def test_every_command_parses():
@@ -59,11 +51,12 @@ def test_the_audits_commands_run_on_a_small_model(veg_rl, checkpoint):
         small_dialect().with_settings(max_turn_tokens=4), shutil.copytree(checkpoint(), Path("m"))
     )
     small = {"Qwen/Qwen3-VL-8B-Instruct": "m", "vstar": write_items(Path("data"), ["uses"] * 2)}
-    for page in ("audit.md", "long-runs.md", "report.md", "survey.md"):
-        for words in commands(ROOT / "docs" / page):
-            code, _, said = veg_rl(*(small.get(word, word) for word in words))
-            assert code == 0, said
-    exec(*blocks("report.md", "python"), names := {})
+    for words in (
+        commands("audit.md") + commands("reports.md", "The report") + commands("training.md", "The survey")
+    ):
+        code, _, said = veg_rl(*(small.get(word, word) for word in words))
+        assert code == 0, said
+    exec(*blocks("reports.md", "python", "Exports"), names := {})
     assert len(names["items"]) == 2 and Path("runs/whole/report.html").exists()
 
 
@@ -92,7 +85,7 @@ def test_the_gates_python_runs(tmp_path, monkeypatch, capsys):
 
 
 def test_the_documented_dialect_loads(tmp_path):
-    (tmp_path / "mine.yaml").write_text(*blocks("dialects.md", "yaml"))
+    (tmp_path / "mine.yaml").write_text(blocks("dialects.md", "yaml")[0])
     assert load_dialect(tmp_path / "mine.yaml").call.coordinates == 1000
 
 
@@ -103,3 +96,20 @@ def test_links_lead_somewhere(page):
         titles = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         headings = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings
+
+
+@pytest.mark.parametrize("page", PAGES[2:], ids=lambda page: page.name)
+def test_every_flag_that_the_manual_names_exists(page):
+    source = [
+        *(ROOT / "veg_rl").rglob("*.py"),
+        *(ROOT / "recipes").glob("*.py"),
+        *(ROOT / "benchmarks").glob("*.py"),
+    ]
+    known = set(
+        re.findall(r"\w+", "".join(path.read_text() for path in source).replace("--", " ").replace("-", "_"))
+    )
+    known |= {own.name for kind in (GRPOConfig, ModelConfig) for own in fields(kind)} | OF_OTHER_PROGRAMS
+    named = {
+        flag.replace("-", "_").removeprefix("no_") for flag in re.findall(r"`--([\w-]+)", page.read_text())
+    }
+    assert named - known == set()

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import scouts
+from manual import commands
 from scripted import small_dialect, write_held_out, write_items
 from servers import serving
-from test_docs import ROOT, commands
 
 from veg_rl.agent.loading import remember_dialect
 from veg_rl.cli import recipe
@@ -23,7 +23,7 @@ SHORT = (
 def follow(veg_rl):
     def follow(guide, replaced, added):
         """`added` has further flags, by the first word of a command."""
-        for words in commands(ROOT / "docs" / "guides" / guide, "veg-rl|accelerate launch"):
+        for words in commands(f"guides/{guide}", program="veg-rl|accelerate launch"):
             words = [str(replaced.get(word, word)) for word in words] + added.get(words[0], "").split()
             if words[0] == RECIPE:
                 assert recipe.main(words[1:]) == 0

@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is far above real use, and docs/limits.md states them all."""
+"""How large an input may be. Each limit is far above real use, and docs/results.md states them all."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-# Qwen2.5-VL-7B with all weights trained by verl, on eight GPUs of 80 GB. See docs/verl.md.
+# Qwen2.5-VL-7B with all weights trained by verl, on eight GPUs of 80 GB. See docs/other-trainers.md.
 #
 #   veg-rl to-verl --data ITEMS --out runs/verl-items
 #   python -m verl.trainer.main_ppo --config-path "$PWD/recipes/verl" --config-name qwen2.5-vl-7b-8gpu.yaml

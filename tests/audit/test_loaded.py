@@ -4,7 +4,6 @@ import gc
 import json
 import pickle
 import random
-import re
 import runpy
 import shutil
 import sys
@@ -16,6 +15,7 @@ import peft
 import pytest
 import tiny
 import torch
+from manual import blocks
 from PIL import Image
 from pupils import identical, pupil, saved_weights
 from pytest import approx
@@ -229,7 +229,7 @@ def test_the_manuals_python_runs(checkpoint, tmp_path, monkeypatch):
     remember_dialect(small_dialect(), shutil.copytree(checkpoint(), Path("model")))
     Image.effect_noise((160, 90), 64).save("street.jpg")
     names = dict(zip(("model", "processor"), tiny.load("model"), strict=True))
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/measure.md").read_text(), re.DOTALL):
+    for block in blocks("reports.md", "python", "Measuring one conversation"):
         exec(block, names)
     assert names["m"].vegs[0] and [len(own) for own in names["advantages"]] == [2, 1]
 

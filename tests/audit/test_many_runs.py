@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from manual import blocks
 from pytest import approx
 from scripted import HABITS, Planted, make_samples, small_dialect
 
@@ -31,7 +32,6 @@ from veg_rl.audit.render.tables import GAP, POINTS
 KINDS = ["keeps_going"] * 4 + ["uses"] * 2 + ["knows"] * 4
 STOPS = HABITS | {"keeps_going": replace(HABITS["keeps_going"], calls=1)}
 SILENT = {kind: replace(habit, calls=0, searches=False) for kind, habit in HABITS.items()}
-MANUAL = Path(__file__).parents[2] / "docs" / "comparing.md"
 AWKWARD = ["[base]_7B 100% #1 & co", r"$\input{x}$ --lr=1e-5 ~^ <a|b>", "*τ≥0.9 Müller 模型"]
 
 
@@ -333,7 +333,7 @@ def test_help_lists_every_dialect():
 
 
 def test_the_manuals_python_runs(runs, tmp_path, monkeypatch, capsys, no_plots):
-    (snippet,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    (snippet,) = blocks("reports.md", "python", "Exporting a comparison")
     copies(runs, tmp_path / "runs", "before", "after", "other")
     monkeypatch.chdir(tmp_path)
     exec(snippet, {})

@@ -125,7 +125,7 @@ def scored(trainer):
 
 
 def test_the_documented_example_runs_and_samples_no_placeholder(loaded, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/own-trainer.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/other-trainers.md").read_text()
     example, pure = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     write_items(tmp_path, ["uses"])

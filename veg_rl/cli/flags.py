@@ -215,7 +215,7 @@ TEACH = Flags(
                 float,
             ),
             _flag("seed", "Of every random draw. Default: 42.", int),
-            *pick(LessonLoss, without=["keep_reasoning"]),
+            *pick(LessonLoss),
         ],
         "further tools": pick(CodeSettings),
     }
