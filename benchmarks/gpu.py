@@ -8,6 +8,7 @@ output in the file, and the others still run.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,8 @@ def main() -> int:
     for name in ("noise", "probe", "step"):
         parts[name] = [f"benchmarks/{name}.py", "--json", "--shape", flags.shape]
 
+    # The trainer refuses a process that sees several GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     results: dict[str, object] = {"machine": machine()}
     failed = []
     flags.out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 # Qwen2.5-VL-7B with LoRA, on one GPU of 80 GB.
 # vLLM samples the turns on the same GPUs: `pip install -e '.[vllm]'`.
 #
-#   accelerate launch --num_processes 1 recipes/grpo_veg.py \
+#   CUDA_VISIBLE_DEVICES=0 accelerate launch --num_processes 1 recipes/grpo_veg.py \
 #       --config recipes/qwen2.5-vl-7b-vllm-1gpu.yaml --dataset_name ITEMS
 #
 # Status: never run. The settings are a starting point, and the memory that they need is not measured.

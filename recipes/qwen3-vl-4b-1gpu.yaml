@@ -1,6 +1,6 @@
 # Qwen3-VL-4B with LoRA, on one GPU of 80 GB.
 #
-#   accelerate launch --num_processes 1 recipes/grpo_veg.py \
+#   CUDA_VISIBLE_DEVICES=0 accelerate launch --num_processes 1 recipes/grpo_veg.py \
 #       --config recipes/qwen3-vl-4b-1gpu.yaml --dataset_name ITEMS
 #
 # Status: never run. The settings are a starting point, and the memory that they need is not measured.

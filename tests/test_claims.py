@@ -224,6 +224,7 @@ OTHER = {
     "credit_floor": -0.5,
     "min_crop": "0.3 0.3",
     "limit": 1,
+    "max_steps": 1,
     "max_pixels": 512,
     "max_tokens": 400,
     "max_completion_length": 100,
@@ -236,6 +237,7 @@ OTHER = {
 # These need a server, a GPU or another setting, and have tests of their own. `out` names the folder itself.
 ELSEWHERE = {"engine", "engine_args", "device", "judge_model", "seeds", "rival", "rival_weight", "correct_by"}
 ELSEWHERE |= {"use_vllm", "bf16", "model", "model_name_or_path", "gate", "out", "output_dir", "conversations"}
+ELSEWHERE |= {"load_in_4bit", "dataset_weights", "metric_for_best_model"}
 THEIR_INCIDENTAL = {"save_steps", "save_total_limit", "report_to"}  # TRL's fields cannot carry our marks
 
 

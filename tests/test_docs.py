@@ -17,7 +17,7 @@ from trl import GRPOConfig, ModelConfig
 from veg_rl.agent.loading import load_dialect, remember_dialect
 from veg_rl.cli.commands import _parser
 
-OF_OTHER_PROGRAMS = set()
+OF_OTHER_PROGRAMS = {"enable_prompt_tokens_details", "enable_scale_out"}  # vLLM's
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 

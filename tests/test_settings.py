@@ -70,7 +70,7 @@ def test_the_recipes_help_has_all_our_flags_and_the_true_defaults_of_trls():
     ("module", "words", "said"),
     [
         ("cli", "audit --help", "start with these"),
-        ("cli", "teach --model m --data d --out o --eval_strategy steps", "`eval_strategy` is not supported"),
+        ("cli", "teach --model m --data d --out o --load_in_8bit", "`load_in_8bit` is not supported"),
         ("cli.recipe", "--help", "the usual flags of TRL"),
         ("cli.recipe", "--repetition_penalty 1.1", "`repetition_penalty` is not supported"),
         ("cli.recipe", "--look_factor 12", "cross-entropy loss of the branches is gone"),

@@ -21,6 +21,7 @@ data:
   train_files: runs/verl-items/train.parquet
   val_files: runs/verl-items/held_out.parquet
   train_batch_size: 32 # items a step
+  val_batch_size: 32 # verl would otherwise hold the pixels of all held-out items at once
   max_prompt_length: 4096
   max_response_length: 8192 # crops count
 
@@ -53,6 +54,7 @@ trainer:
   nnodes: 1
   n_gpus_per_node: 8
   total_training_steps: 300
+  total_epochs: ${trainer.total_training_steps} # verl also stops at these, 30 by default, however small the data
   test_freq: 25
   save_freq: 25
   max_actor_ckpt_to_keep: 2

@@ -1,6 +1,7 @@
 """`veg-rl check`, on set-ups whose faults are planted."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -79,6 +80,15 @@ def test_noise_does_not_pass_for_pixels(check):
     turns = iter(range(1000))
     code, results = check(lambda chat: {"A": 0.3 + next(turns) / 1000, "B": 0.2, "C": 0.1, "D": 0.1})
     assert (code, results[SCORES]) == (0, "unverified")
+
+
+def test_a_head_in_16_bits_is_named_with_its_step(check):
+    def rounded(chat):
+        weights = {letter: math.exp(round(8 * math.log(p)) / 8) for letter, p in looks(chat).items()}
+        return {letter: weight / sum(weights.values()) for letter, weight in weights.items()}
+
+    assert check(rounded)[1][LETTERS] == "unverified"
+    assert "steps of 0.125" in check(rounded, "--show-context")[1]
 
 
 def test_letters_that_are_not_listed(check):

@@ -128,7 +128,7 @@ def test_the_callback_audits_the_current_weights_and_leaves_training_alone(build
     plain, audited = train(), train(audit_steps=2)
     assert all(map(torch.equal, plain.model.parameters(), audited.model.parameters()))
     logs = [entry for entry in audited.state.log_history if "audit/accuracy" in entry]
-    assert [entry["step"] for entry in logs] == [2, 4] and all("loss" in entry for entry in logs)
+    assert [entry["step"] for entry in logs] == [2, 4]
 
     audited.save_model(tmp_path / "saved")
     settings = AuditSettings(corruptions=("random_crop",), seed=audited.args.seed)

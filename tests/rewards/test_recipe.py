@@ -159,8 +159,8 @@ def test_a_users_reward_is_trained_on_and_its_risk_is_named_once(flags, demo, tm
     assert said.count("can outrank") == 1 and said.index("can outrank") < said.index(
         "Auditing the model before"
     )
-    logs = read(tmp_path / "out/trainer_state.json")["log_history"][0]
-    assert logs["rewards/seven/mean"] == 7 and "audit/accuracy" in logs
+    logs = read(tmp_path / "out/trainer_state.json")["log_history"]
+    assert "audit/accuracy" in logs[0] and logs[1]["rewards/seven/mean"] == 7
     assert read(tmp_path / "out/recipe.json")["reward_funcs"] == more[1:2]
 
 
@@ -193,7 +193,7 @@ def test_each_shipped_recipe_parses_and_says_if_it_has_run(path):
         (["--per_device_train_batch_size", "400"], "one batch needs 100 training items"),
         (["--num_generations", "3"], "divisible"),
         (["--max_steps", "many"], "max_steps"),
-        (["--eval_strategy", "steps"], "eval_strategy"),
+        (["--metric_for_best_model", "loss"], "is one of audit/accuracy"),
         (["--min_p", "0.1"], "not supported"),
         (["--reward_funcs", "nothing.py:mine"], "cannot load the reward function"),
         (["--reward_weights", "1"], "1 reward_weights for 0"),

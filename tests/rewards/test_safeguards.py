@@ -90,7 +90,7 @@ def test_an_unsupported_trl_is_named_before_any_work(monkeypatch):
     from veg_rl.rewards import versions
 
     monkeypatch.setattr(versions, "version", {"transformers": "5.20", "trl": "1.30.0"}.get)
-    with pytest.raises(InputError, match=r"under 1\.21"):
+    with pytest.raises(InputError, match=r"under 1\.22"):
         versions.check_versions()
 
 

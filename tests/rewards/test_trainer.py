@@ -440,6 +440,14 @@ def test_the_gpu_makes_the_cpus_update(build, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_all_weights_learn_in_bfloat16_with_checkpointing_on_the_gpu(build):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert update(build(use_cpu=False, bf16=True, gradient_checkpointing=True)).norm() > 1e-3
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def test_logged_completions_name_their_item_and_what_each_call_earned(build, sample, tmp_path):
     build(log_completions=True).train()
     table = Dataset.from_parquet(

@@ -125,7 +125,7 @@ def test_a_reading_sums_forced_tokens_and_fails_with_its_server(checkpoint, samp
 
     def score(reply):
         def send(requests):
-            return [reply(request["sampling_params"]["allowed_token_ids"]) for request in requests]
+            return [reply([*request["sampling_params"]["logit_bias"]]) for request in requests]
 
         backend = VerlBackend(send, encoder, TurnRules(encoder, model.config, None, 4096), 4096)
         return backend.score([Score(slot, ("A", "a longer answer"))])[0]
@@ -143,7 +143,7 @@ def test_a_reading_sums_forced_tokens_and_fails_with_its_server(checkpoint, samp
     assert score(lambda _: ValueError("ray\ntoo long")) == Failure(
         "verl's server refuses the request: too long"
     )
-    for reply, cause in ((output([0]), "ignored allowed_token_ids"), (RuntimeError("dead"), "failed: dead")):
+    for reply, cause in ((output([0]), "ignored logit_bias"), (RuntimeError("dead"), "failed: dead")):
         with pytest.raises(BackendError, match=cause):
             score(lambda _, reply=reply: reply)
 

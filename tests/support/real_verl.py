@@ -52,14 +52,17 @@ class Engine:
             raise ValueError(line)
         script = line and [*tokenizer.encode(line), tokenizer.eos_token_id]
         decoding = Decoding(**{name: params[name] for name in Decoding.model_fields if name in params})
-        sampler = SeededSampler(decoding, [params.get("seed", 0)], params.get("logit_bias", ()))
+        forced, banned = (
+            [t for t, bias in params.get("logit_bias", {}).items() if s * bias > 0] for s in (1, -1)
+        )
+        sampler = SeededSampler(decoding, [params.get("seed", 0)], banned)
         planned = self.scores(prompt, script[:-1]) if script else None
         said, logprobs = [], []
         while len(said) < params["max_tokens"] and not {*said} & {*params.get("stop_token_ids", ())}:
             if params.get("stop") and params["stop"] in tokenizer.decode(said):
                 break
             raw = planned[len(said)] if script else self.scores(prompt, said)[-1]
-            (token,) = params.get("allowed_token_ids") or [
+            (token,) = forced or [
                 script[len(said)] if script else sampler(torch.tensor([said]), raw[None]).argmax().item()
             ]
             said.append(token)

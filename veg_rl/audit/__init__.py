@@ -4,6 +4,7 @@ from veg_rl.audit.render.comparison_tables import format_comparison
 from veg_rl.audit.render.findings import format_summary
 from veg_rl.audit.render.series_tables import format_paper, format_spread
 from veg_rl.audit.render.survey_tables import format_survey
+from veg_rl.audit.runs.adapters import merge_adapter
 from veg_rl.audit.runs.checking import check, format_check
 from veg_rl.audit.runs.comparing import compare
 from veg_rl.audit.runs.curves import run_curve
@@ -34,6 +35,7 @@ __all__ = [
     "measure",
     "measure_batch",
     "merge",
+    "merge_adapter",
     "records_frame",
     "report",
     "report_seeds",

@@ -5,10 +5,12 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import (
@@ -17,6 +19,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
+    BitsAndBytesConfig,
     GenerationConfig,
 )
 from transformers.integrations import deepspeed
@@ -25,6 +28,9 @@ from transformers.utils import cached_file
 from veg_rl.errors import InputError, brief
 from veg_rl.files import read_json
 
+TRAINED_IN_4BIT = "veg_rl_4bit.json"  # beside an adapter
+# On a GPU transformers would fetch kernels from the hub, which fails offline, and which no test has run.
+NO_HUB_KERNELS = {"use_kernels": False}
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _CONFIGURATION = ("*config.json", "chat_template.*", "*token*.json", "*.model", "vocab.*", "merges.txt")
 _VERL_ADAPTER = "lora_adapter"  # verl's merger leaves it inside the folder of the base weights
@@ -39,10 +45,14 @@ class Checkpoint:
     name: str  # a hub id, or the absolute path of a folder
     config: Any
     base: "Checkpoint | None" = None  # the base model, if this is a PEFT adapter
+    in_4bit: bool = False  # the language model's layers are quantised as they load
 
     @classmethod
-    def find(cls, model: str | Path) -> Self:
-        """Check that this is a vision-language model, without fetching its weights."""
+    def find(cls, model: str | Path, *, in_4bit: bool | None = None) -> Self:
+        """Check that this is a vision-language model, without fetching its weights.
+
+        An adapter that was trained on 4-bit weights is applied to those, unless `in_4bit` says otherwise.
+        """
         found = cls._find(model)
         if not found.base and (Path(found.name) / _VERL_ADAPTER / "adapter_config.json").exists():
             raise InputError(
@@ -54,7 +64,13 @@ class Checkpoint:
                 f"{found.name} keeps trained weights in {apart[0]}, apart from its adapter, and they would "
                 "be left out; merge both with the script of the trainer that made them, and give that folder"
             )
-        return found
+        if in_4bit is None:
+            in_4bit = bool(found.base and _file(found.name, TRAINED_IN_4BIT))
+        if in_4bit and not find_spec("bitsandbytes"):
+            raise InputError(
+                "4-bit weights need bitsandbytes; run `pip install '.[qlora]'` in veg-rl's folder"
+            )
+        return replace(found, in_4bit=in_4bit)
 
     @classmethod
     def _find(cls, model: str | Path) -> Self:
@@ -84,7 +100,8 @@ class Checkpoint:
 
     def digests(self) -> dict[str, str]:
         """So that a run cannot resume after the model was retrained, or its settings or template edited."""
-        return {"weights": self._digest(_WEIGHTS), "configuration": self._digest(_CONFIGURATION)}
+        weights = self._digest(_WEIGHTS) + "+nf4" * self.in_4bit
+        return {"weights": weights, "configuration": self._digest(_CONFIGURATION)}
 
     def _digest(self, patterns: Sequence[str]) -> str:
         under = f"{self.base._digest(patterns)}+" if self.base else ""
@@ -135,9 +152,13 @@ class Checkpoint:
             raise InputError(f"{path}: transformers has no {named}; change `image_processor_type` to {known}")
 
     def load_model(self, dtype: str, *, trainable: bool = False, **options: Any) -> Any:
+        avoid_cudnn_attention()
         try:
             if self.base:
-                return self._adapt(self.base.load_model(dtype, **options), trainable)
+                return self.adapt(
+                    replace(self.base, in_4bit=self.in_4bit).load_model(dtype, **options), trainable
+                )
+            options |= NO_HUB_KERNELS | ({"quantization_config": self._nf4(dtype)} if self.in_4bit else {})
             model, info = AutoModelForImageTextToText.from_pretrained(
                 self.name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
             )
@@ -147,9 +168,27 @@ class Checkpoint:
             raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
         if unused := sorted(key for key in info["unexpected_keys"] if "lora_" in key):
             raise InputError(f"{self.name} holds an adapter's weights, such as {unused[0]}; merge them first")
+        # On such a CPU, bitsandbytes would repack a layer in a form that has no gradient.
+        for layer in model.modules() if self.in_4bit else ():
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         return model
 
-    def _adapt(self, base: Any, trainable: bool) -> Any:
+    def _nf4(self, dtype: str) -> Any:
+        """Only the language model's layers: the loss reads the head's own weight, and small print needs the
+        vision encoder's precision."""
+        with loading_alone(), torch.device("meta"):
+            outline = AutoModelForImageTextToText.from_config(self.config)
+        language = set(outline.get_decoder().modules())
+        linear = (pair for pair in outline.named_modules() if isinstance(pair[1], torch.nn.Linear))
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=self.config.dtype if dtype == "auto" else dtype,
+            llm_int8_skip_modules=[name for name, layer in linear if layer not in language],
+        )
+
+    def adapt(self, base: Any, trainable: bool = False) -> Any:
         from peft import PeftModel
 
         with warnings.catch_warnings():
@@ -172,6 +211,12 @@ def _base_of(adapter_config: Path) -> str | Path:
         )
     beside_its_base = folder.name == _VERL_ADAPTER and (folder.parent / "config.json").exists()
     return settings.get("base_model_name_or_path") or (folder.parent if beside_its_base else "(none named)")
+
+
+def avoid_cudnn_attention() -> None:
+    """For the whole process. cuDNN builds a plan for each shape, and crops come in every size. If it were off
+    only in the forward pass, a layer that is recomputed for the backward pass would save other tensors."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def under_adapter(model: Any) -> Any:

@@ -103,6 +103,15 @@ def _parser() -> ArgumentParser:
     for own in (compare, export):
         own.add_argument("--name", dest="names", action="append", metavar="TEXT", help=label)
 
+    adapter = add(
+        "merge-adapter",
+        _merge_adapter,
+        flags.MERGE_ADAPTER,
+        "write an adapter and its base as one model",
+        "ADAPTER --out DIR",
+    )
+    adapter.add_argument("adapter", metavar="ADAPTER")
+
     gate = commands.add_parser("gate", help="train, measure or serve a gate on useless calls")
     gates = gate.add_subparsers(required=True, metavar="COMMAND")
     fit = add(
@@ -133,7 +142,7 @@ def _parser() -> ArgumentParser:
         "--data ITEMS --out DIR",
     )
 
-    for own in (teach, audit, survey, check, report, compare, curve, merge, fit, evaluate, verl):
+    for own in (teach, audit, survey, check, report, compare, curve, merge, adapter, fit, evaluate, verl):
         add_json_flag(own)
     return parser
 
@@ -206,6 +215,17 @@ def _merge(args: Namespace) -> int:
 
     result = merge(args.shards, **flags.MERGE.values(args))
     return show(args, result, format_spread) if "seeds" in result else _show_summary(args, result, args.out)
+
+
+def _merge_adapter(args: Namespace) -> int:
+    values = flags.MERGE_ADAPTER.values(args)
+    from veg_rl.audit import merge_adapter
+
+    said = (
+        "Wrote {out}, in the dialect {dialect}. "
+        "Its scores are within {largest_difference:.1g} nats of the adapter's."
+    )
+    return show(args, merge_adapter(args.adapter, **values), f"{said}\nServe it with:\n{{serve}}".format_map)
 
 
 def _export(args: Namespace) -> int:

@@ -30,6 +30,7 @@ from veg_rl.settings.training import (
     FULL_RATE,
     LessonConfig,
     LessonLoss,
+    MergeSettings,
     RecipeAudits,
     RecipeConfig,
     RewardSettings,
@@ -180,6 +181,7 @@ EXPORT = Flags(
         "for several runs": pick(CompareSettings),
     }
 )
+MERGE_ADAPTER = Flags({"the merged model": [_out("Its folder."), *pick(MergeSettings)]}, required=["out"])
 TO_VERL = Flags(
     {"the items": [_DATA, _out("Gets train.parquet and the held-out items."), *pick(VerlItems)]},
     required=["data", "out"],
@@ -201,6 +203,7 @@ GATE_SERVE = Flags({"the proxy": [_GATE, _UPSTREAM, *pick(ProxySettings)]}, requ
 # Of TRL's and transformers' several hundred flags, these are the ones that most runs set.
 _USE_PEFT = _flag("use_peft", "Train a LoRA adapter, and not all weights.", bool)
 _DTYPE = _flag("dtype", "float32, bfloat16, float16 or auto. Default: float32.", str, Flag("NAME"))
+_QLORA = _flag("load_in_4bit", "QLoRA: train the adapter on 4-bit weights.", bool)
 TEACH = Flags(
     {
         _START: [_MODEL, *pick(LessonConfig, "data"), _out("For the taught model. It resumes."), _USE_PEFT],
@@ -208,6 +211,7 @@ TEACH = Flags(
         "the lessons": pick(LessonConfig, without=["allow_code", "tools"]),
         "the training": [
             _DTYPE,
+            _QLORA,
             _flag("max_steps", "Default: one pass over the items.", int),
             _flag(
                 "learning_rate",
@@ -237,6 +241,7 @@ RECIPE = Flags(
             _flag("temperature", "Of the rollouts. Default: 1.", float),
             _flag("beta", "Weight of the KL term. Default: 0.", float),
             _DTYPE,
+            _QLORA,
             _flag("bf16", "Mixed precision. Default: on with a GPU.", bool),
             _flag("lora_r", "The adapter's rank. Default: 16.", int),
             _flag("use_vllm", "Sample the rollouts with vLLM.", bool),
@@ -245,9 +250,19 @@ RECIPE = Flags(
             _flag("report_to", "A logger, such as wandb or tensorboard.", str, Flag("NAME")),
             _flag("seed", "Of every random draw. Default: 42.", int),
         ],
-        "the items and the dialect": [*pick(FileSettings), *pick(DialectSettings)],
+        "the items and the dialect": [
+            *pick(RecipeConfig, "dataset_weights"),
+            *pick(FileSettings),
+            *pick(DialectSettings),
+        ],
         "the survey and its lessons": pick(SurveyUse),
-        "the audits": [*pick(RecipeAudits), *pick(TrainerSettings, "audit_steps")],
+        "the audits before and after": pick(RecipeAudits),
+        "the audits in training": [
+            *pick(TrainerSettings, "audit_steps"),
+            _flag("load_best_model_at_end", "End with the weights whose audit was the best.", bool),
+            _flag("metric_for_best_model", "What is best. Default: audit/accuracy.", str, Flag("NAME")),
+            *pick(TrainerSettings, "early_stopping_patience"),
+        ],
         "the reward": pick(RewardSettings),
         "grading": [
             *pick(RecipeConfig, "reward_funcs"),

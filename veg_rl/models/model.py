@@ -30,7 +30,7 @@ _OPTIONS = {
     "a backend of your own": {"batch_size"},
     "your own program": {"batch_size", "cache_gib", "feature_dir"},
     "a server": {"base_url", "concurrency", "timeout"},
-    "transformers": {"engine", "device", "dtype", "batch_size", "cache_gib", "feature_dir"},
+    "transformers": {"engine", "device", "dtype", "load_in_4bit", "batch_size", "cache_gib", "feature_dir"},
     "vllm": {"engine", "dtype", "tensor_parallel_size", "engine_args"},
 }
 
@@ -160,7 +160,7 @@ class Model(ModelSettings):
     def _checkpoint(self) -> "Checkpoint":
         from veg_rl.backends.checkpoint import Checkpoint
 
-        return Checkpoint.find(str(self.source))
+        return Checkpoint.find(str(self.source), in_4bit=self.load_in_4bit)
 
     def known_dialect(self) -> str | Path | None:
         if self._own:

@@ -7,7 +7,7 @@ from packaging.version import Version
 from veg_rl.errors import InputError
 
 FLOORS = {"transformers": "5.17", "trl": "1.20"}  # those of the extra `train`
-TRL_CAP = "1.21"
+TRL_CAP = "1.22"
 
 
 def check_versions() -> None:

@@ -58,6 +58,9 @@ class ModelSettings(CacheSettings):
     engine: Annotated[Literal["transformers", "vllm"] | None, "In process. Default: transformers."] = None
     dtype: Annotated[Dtype | None, "Default: the model's own, and float32 on a CPU."] = None
     device: Annotated[str | None, "For transformers, such as cuda:1. Default: any GPU.", NAME] = None
+    load_in_4bit: Annotated[bool | None, "For transformers: as QLoRA trains. Default: as an adapter was."] = (
+        None
+    )
     batch_size: Annotated[
         Count | None, f"For transformers. Default: {BATCH_SIZE}; CPU: {CPU_BATCH_SIZE}.", INCIDENTAL
     ] = None

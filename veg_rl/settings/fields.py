@@ -69,7 +69,8 @@ class Setting:
     @property
     def is_text(self) -> bool:
         """Whether YAML must not take its value for a number or a truth value."""
-        return self._type not in (bool, int, float) and get_origin(self._type) not in (list, tuple, dict)
+        several = get_origin(self._type) in (list, tuple, dict) and self._type != list[str]
+        return not several and self._type not in (bool, int, float)
 
     def read(self, value: Any) -> Any:
         """The value in the field's type."""
@@ -144,7 +145,7 @@ class Setting:
 class _Once(Action):
     def __call__(self, parser: Any, given: Namespace, value: Any, flag: str | None = None) -> None:
         if self.dest in given:
-            raise InputError(f"{flag} is given twice, and takes one source; put the items in one file")
+            raise InputError(f"{flag} is given twice, and the first would be lost; give it once")
         setattr(given, self.dest, value)
 
 

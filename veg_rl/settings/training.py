@@ -16,6 +16,7 @@ from veg_rl.settings.audit import (
     Corruptions,
     Depth,
     DialectSettings,
+    Dtype,
     Epsilon,
     EpsilonText,
     FileSettings,
@@ -45,7 +46,7 @@ from veg_rl.settings.fields import (
 ADAPTER_RATE, FULL_RATE = 2e-4, 1e-5  # of teaching
 _AUDIT = AuditSettings()
 _OWN_LOOP = "rollouts come from veg-rl's own loop"
-_WHOLE_WEIGHTS = "give a folder of whole weights"
+_NF4 = "the one quantisation is `load_in_4bit`, in plain NF4"
 # Flags of TRL and transformers that would be ignored, or would lose work. Each has its one allowed value.
 UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "use_transformers_continuous_batching": (False, _OWN_LOOP),
@@ -55,11 +56,12 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "chat_template_kwargs": (None, _OWN_LOOP),
     "max_tool_calling_iterations": (None, _OWN_LOOP),
     "cache_implementation": (None, _OWN_LOOP),
-    "eval_strategy": ("no", "`audit_steps` audits held-out items, and `veg-rl audit` a checkpoint"),
     "enable_jit_checkpoint": (False, "it saves in mid-step; lower `save_steps`"),
     "save_on_each_node": (False, "all machines must share `output_dir`"),
-    "load_in_4bit": (False, _WHOLE_WEIGHTS),
-    "load_in_8bit": (False, _WHOLE_WEIGHTS),
+    "load_in_8bit": (False, _NF4),
+    "bnb_4bit_quant_type": ("nf4", _NF4),
+    "use_bnb_nested_quant": (False, _NF4),
+    "bnb_4bit_quant_storage": (None, _NF4),
     "look_factor": (
         None,
         "the cross-entropy loss of the branches is gone; `misled_answer_weight` weighs the look branch",
@@ -166,7 +168,12 @@ class TrainerSettings(CodeSettings, CacheSettings, JudgeSettings):
     """What `VegConfig` adds to TRL's settings and the reward's."""
 
     correct_by: Annotated[str | None, "The reward function that grades: 1 is right, 0 is wrong.", NAME] = None
-    audit_steps: Annotated[int, Field(ge=0), "Audit the held-out items every N steps. 0 means never."] = 0
+    audit_steps: Annotated[
+        int, Field(ge=0), "Audit held-out items every N steps. 0 means never.", INDIRECT
+    ] = 0
+    early_stopping_patience: Annotated[
+        Count | None, "Stop after N audits with no new best, and end with the best weights."
+    ] = None
     rollout_batch_size: Annotated[Count, "Conversations in one forward pass of a rollout or the probe."] = 16
     full_probe_every: FullProbeEvery = 8
     max_completion_length: Annotated[
@@ -204,13 +211,22 @@ class RecipeAudits:
 
 @dataclass(kw_only=True)
 class RecipeConfig(SurveyUse, RecipeAudits, DialectSettings, FileSettings):
-    dataset_name: Annotated[str | None, "The training items, as for an audit.", SOURCE, INDIRECT] = None
+    dataset_name: Annotated[list[str] | None, "The training items: one set or several.", SOURCE, INDIRECT] = (
+        None
+    )
+    dataset_weights: Annotated[
+        list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] | None,
+        "How often each set is drawn from, relative to the others. Default: by their sizes.",
+        Flag("X"),
+    ] = None
     reward_funcs: Annotated[
         list[str] | None, "TRL reward functions to add to the outcome.", Flag("FILE.py:NAME"), INDIRECT
     ] = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.dataset_weights and len(self.dataset_weights) != len(self.dataset_name or ()):
+            raise InputError("give `dataset_weights` one number for each of `dataset_name`")
         if "step" not in self.audit_levels:
             raise InputError("audit_levels must include step, which the verdict needs")
 
@@ -241,6 +257,11 @@ class LessonLoss(CacheSettings):
 
     answer_weight: Annotated[float, Field(gt=0), "Weight of a whole answer. Any other token weighs 1."] = 1.0
     keep_reasoning: Annotated[bool, "Teach only coordinates and answers, and not how a turn begins."] = False
+
+
+@dataclass
+class MergeSettings:
+    dtype: Annotated[Dtype, "Of the merged weights. 16 bits round small updates away."] = "float32"
 
 
 @dataclass(kw_only=True)

@@ -145,6 +145,11 @@ class SetupChecks:
             mass += ", which in an audit would be too little to trust"
         if len(readings) < len(scores) or any(reading.bounded for reading in readings):
             return "unverified", f"the server does not list every letter, so some scores are bounds; {mass}"
+        if step := _rounding(readings):
+            return "unverified", (
+                f"their logits are rounded to steps of {step:g}, each of which can move a gap by "
+                f'{step / 2:.2g}; give vLLM --hf-overrides \'{{"head_dtype": "float32"}}\'; {mass}'
+            )
         return "pass", f"each has an exact score; {mass}"
 
     def _preview(self, context: Conversation) -> Preview:
@@ -211,6 +216,13 @@ def _scores_move(scores: Sequence[Scores], again: Scores) -> tuple[_Result, str]
     if change <= 3 * noise:
         return "unverified", f"they move by {change:.2g} nats, and by {noise:.2g} if a request is repeated"
     return "pass", f"by up to {change:.2g} nats; a repeated request moves by {noise:.2g}"
+
+
+def _rounding(readings: Sequence[Reading]) -> float | None:
+    """The step of a 16-bit head. The normaliser cancels between two letters, so their distance shows it."""
+    distances = {own - reading.logprobs[0] for reading in readings for own in reading.logprobs} - {0}
+    steps = (2.0**-power for power in range(2, 7) if len(distances) > 1)
+    return next((s for s in steps if all(abs(d - s * round(d / s)) < 2e-5 for d in distances)), None)
 
 
 def image_limit(server: RemoteBackend, dialect: Dialect, question: Question, calls: int) -> CheckResult:

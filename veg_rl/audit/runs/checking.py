@@ -31,7 +31,7 @@ def check(model: Source | Model, **options: Any) -> dict[str, Any]:
     with Model.of(model, **options).closed_after(unless=model) as subject, TemporaryDirectory() as folder:
         chosen = subject.chosen_dialect(DialectChoice(**changes))
         size = _LARGE if chosen.call.counts_shown_pixels else _SMALL
-        question, patches = _picture(Path(folder) / "patches.png", size)
+        question, patches = picture(Path(folder) / "patches.png", size)
         backend = subject.backend(chosen, example(chosen, question, called=False))
         checks = SetupChecks(backend, chosen, question)
         results = list(checks.of_the_context())
@@ -52,7 +52,7 @@ def check(model: Source | Model, **options: Any) -> dict[str, Any]:
         }
 
 
-def _picture(path: Path, size: Size) -> tuple[Question, list[Box]]:
+def picture(path: Path, size: Size) -> tuple[Question, list[Box]]:
     """Four patches of colour along the diagonal, each the size of the crop that the checks make."""
     width, height = size.width // 4, size.height // 4
     patches = [Box(i * width, i * height, (i + 1) * width, (i + 1) * height) for i in range(4)]

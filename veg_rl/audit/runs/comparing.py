@@ -79,7 +79,7 @@ def side_by_side(
     if len(folders) < 2:
         raise InputError("a comparison needs at least two runs")
     check_keywords(CompareSettings, accuracy_margin=accuracy_margin)
-    names = _names_of(folders) if names is None else names
+    names = short_names(folders) if names is None else names
     _check_labels(len(folders), names, steps)
     runs = dict(zip(names, map(Run.open, folders), strict=True))
     (first_name, first), *later = runs.items()
@@ -122,7 +122,7 @@ def _summary(run: Run, pairs: Sequence[tuple[Record, Record]], thresholds: Thres
     )
 
 
-def _names_of(folders: Sequence[str | Path]) -> list[str]:
+def short_names(folders: Sequence[str | Path]) -> list[str]:
     """For each folder, the shortest end of its path that no other has. One given twice is numbered."""
     paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
     names = []
@@ -172,7 +172,10 @@ def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> lis
             "recorded": manifest.items.trajectories is not None,
             "scores": manifest.model.get("scores", "exact"),
             "refused_fields": manifest.model.get("refused_fields") or [],
-            **{name: manifest.model.get(name) for name in ("resolution", "top_logprobs", "dtype")},
+            **{
+                name: manifest.model.get(name)
+                for name in ("resolution", "top_logprobs", "dtype", "quantization", "head")
+            },
             **manifest.dialect.model_dump(mode="json", exclude={"format_version", "name", "wording"}),
             **manifest.settings.model_dump(mode="json", exclude=_MAY_DIFFER),
         }

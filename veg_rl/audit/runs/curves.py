@@ -87,6 +87,10 @@ def _plan(
     plan = AuditPlan.of(newest, data, settings, options)
     if "step" not in plan.settings.levels:
         raise InputError("a curve needs the step level; add it to --levels")
+    from veg_rl.backends.checkpoint import Checkpoint
+
+    if plan.model.load_in_4bit is None and Checkpoint.find(newest).in_4bit:  # the starter is not an adapter
+        plan.model.load_in_4bit = True
     return replace(plan, dialect=DialectChoice(dialect=plan.model.chosen_dialect(plan.dialect)))
 
 

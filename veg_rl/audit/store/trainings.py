@@ -26,7 +26,9 @@ class Training:
     @property
     def last_step(self) -> int | None:
         """The step of the model in the folder itself, which is saved when training ends."""
-        step: int | None = self._stored("trainer_state.json", "global_step")
+        best = (self._stored("recipe.json", "training") or {}).get("load_best_model_at_end")
+        chosen = best and self._stored("trainer_state.json", "best_global_step")
+        step: int | None = chosen or self._stored("trainer_state.json", "global_step")
         return step
 
     def saved(self) -> dict[int, Path]:

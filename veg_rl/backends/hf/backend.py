@@ -88,7 +88,9 @@ class TransformersBackend:
             raise InputError(f"cannot use the device {device!r}: {brief(error)}") from None
         on_cpu = torch.device(device).type == "cpu"
         with loading_alone():
-            model = checkpoint.load_model(dtype or ("float32" if on_cpu else "auto")).to(device)
+            # Weights are quantised where they load.
+            placed: dict[str, Any] = {"device_map": {"": device}} if checkpoint.in_4bit else {}
+            model = checkpoint.load_model(dtype or ("float32" if on_cpu else "auto"), **placed).to(device)
         warn_if_emulated(model)
         store = FeatureStore(under_adapter(model), encoder, 0, feature_dir) if feature_dir else None
         size = batch_size or default_batch_size(model.device)
@@ -100,6 +102,7 @@ class TransformersBackend:
             "backend": "transformers",
             **self._digests,
             "dtype": str(self._model.dtype).removeprefix("torch."),
+            "quantization": "nf4" if getattr(self._model, "is_loaded_in_4bit", False) else None,
             "device": self._model.device.type,
             "resolution": self._encoder.resolution(),
         }

@@ -83,6 +83,7 @@ class VllmBackend:
             "backend": "vllm",
             **self._digests,
             "dtype": self._dtype,
+            "head": None if self._dtype == "float32" else "float32",  # unless `engine_args` say otherwise
             "engine_args": self._engine_args,
             "resolution": self._encoder.resolution(),
         }

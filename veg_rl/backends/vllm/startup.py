@@ -104,10 +104,16 @@ def engine_arguments(
     for name in given:
         if name in _RESERVED:
             raise InputError(f"engine_args cannot set {name}: {_RESERVED[name]}")
+    if checkpoint.in_4bit:
+        raise InputError(
+            f"{checkpoint.name} was trained on 4-bit weights; give vLLM its `veg-rl merge-adapter`"
+        )
     check_positions(checkpoint.name, checkpoint.config)
     return {
         **_DEFAULTS,
         **given,
+        # A head in 16 bits rounds the logits enough to give a useless crop a VEG above epsilon.
+        "hf_overrides": {"head_dtype": "float32", **given.get("hf_overrides", {})},
         "model": (checkpoint.base or checkpoint).name,
         "tensor_parallel_size": tensor_parallel_size,
         "mm_processor_kwargs": dict(encoder.pixels.settings),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from veg_rl.agent.dialect import Dialect
-from veg_rl.backends.checkpoint import under_adapter
+from veg_rl.backends.checkpoint import avoid_cudnn_attention, under_adapter
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.backends.hf.precision import warn_if_emulated
 from veg_rl.backends.hf.shared.attention import follow_paths_when_recomputed
@@ -29,6 +29,11 @@ class Likelihood:
     def __init__(self, model: Any, processor: Any, dialect: Dialect, args: Any, accelerator: Any) -> None:
         self._model, self._args, self._accelerator = model, args, accelerator
         prepare_engine(args, accelerator)
+        avoid_cudnn_attention()
+        under_adapter(model).use_kernels = False  # or `train()` would fetch some from the hub
+        if getattr(model, "is_loaded_in_4bit", False):  # TRL gives such an adapter 16 bits
+            for weight in (own for own in model.parameters() if own.requires_grad):
+                weight.data = weight.data.float()
         self._warn_of_rounding()
         self.encoder = make_encoder(processor, dialect)
         self._layout: Layout | None = None

@@ -58,7 +58,7 @@ class Rows(ABC):
 
 
 class SeparateRows(Rows):
-    """A row for each sequence. The width is rounded up, because cuDNN keeps a plan for each shape."""
+    """A row for each sequence. The width is rounded up to any `pad_to_multiple_of`."""
 
     def __init__(self, sequences: Sequence[Encoded], encoder: Encoder, multiple: int | None) -> None:
         super().__init__(sequences, encoder)

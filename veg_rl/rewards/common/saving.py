@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
+from transformers import TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import remember_dialect
-from veg_rl.backends.checkpoint import Checkpoint
+from veg_rl.backends.checkpoint import TRAINED_IN_4BIT, Checkpoint
 from veg_rl.errors import BackendError, InputError, brief
 from veg_rl.files import write_json
 from veg_rl.rewards.common.gradients import GradientCheck, all_finite
@@ -65,7 +66,8 @@ def check_before_start(args: Any) -> None:
 def announce_limit(args: Any) -> None:
     if args.save_total_limit and args.save_strategy != "no" and args.should_save:
         limit = args.save_total_limit
-        log.info("Only the newest %d checkpoints are kept; `save_total_limit: 0` keeps all.", limit)
+        best = " and the best" * bool(args.metric_for_best_model)
+        log.info("Only the newest %d checkpoints%s are kept; `save_total_limit: 0` keeps all.", limit, best)
 
 
 def position_file(folder: str | Path) -> Path:
@@ -75,6 +77,13 @@ def position_file(folder: str | Path) -> Path:
     return path
 
 
+class _OwnIntervals(TrainerCallback):
+    """A resumed state would bring back its own run's intervals of saving, logging and auditing."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+
+
 class SavesSafely(_Trainer):
     """Goes before a trainer of transformers' or TRL's. It never saves or keeps anything but sound weights."""
 
@@ -82,6 +91,7 @@ class SavesSafely(_Trainer):
         super().__init__(*args, **kwargs)
         self.dialect = dialect  # as a checkpoint remembers it, and as audits use it
         self._loaded_in, self._saving = self.model.dtype, False
+        self.add_callback(_OwnIntervals())
         if not self.is_deepspeed_enabled:
             self.add_callback(GradientCheck(self.accelerator))
 
@@ -97,6 +107,12 @@ class SavesSafely(_Trainer):
         saved = Checkpoint(resume_from_checkpoint, self.model.config).load_model(self.model.dtype)
         self.model.load_state_dict(saved.state_dict())
 
+    def _load_best_model(self) -> None:
+        if self.is_deepspeed_enabled:
+            super()._load_best_model()
+        else:
+            self._load_from_checkpoint(self.state.best_model_checkpoint, self.model)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The stored state would bring back the learning rate and the other settings of its own run."""
         asked = [
@@ -107,6 +123,9 @@ class SavesSafely(_Trainer):
             if group.get("initial_lr") and "initial_lr" in own:
                 group["lr"] *= own["initial_lr"] / group["initial_lr"]
             group.update(own)
+        schedules = getattr(self.lr_scheduler, "lr_lambdas", ())  # they differ if the run is now longer
+        for group, share in zip(self.optimizer.param_groups, schedules, strict=False):
+            group["lr"] = group["initial_lr"] * share(self.lr_scheduler.last_epoch)
         if hasattr(self.lr_scheduler, "base_lrs"):
             self.lr_scheduler.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
             self.lr_scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]  # the logs'
@@ -136,10 +155,13 @@ class SavesSafely(_Trainer):
         finally:
             self._saving = False
         self.accelerator.wait_for_everyone()  # each process writes files of its own
+        if self.state.best_global_step == self.state.global_step:  # transformers has noted the draft's path
+            self.state.best_model_checkpoint = str(final)
         if self.args.should_save:
+            self.state.save_to_json(str(draft / "trainer_state.json"))
             if not self.args.save_only_model:
                 write_json(draft / POSITION, self._position())
-            _publish(draft, final, self.args.save_total_limit)
+            _publish(draft, final, self.args.save_total_limit, f"checkpoint-{self.state.best_global_step}")
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(final))
@@ -174,6 +196,8 @@ class SavesSafely(_Trainer):
         if self.args.should_save:
             # Nothing reads this pickle of the settings, and the judge's URL in it may hold a key.
             (folder / "training_args.bin").unlink(missing_ok=True)
+            if getattr(self.model, "is_loaded_in_4bit", False):
+                write_json(folder / TRAINED_IN_4BIT, {"format_version": 1, "quantization": "nf4"})
             remember_dialect(self.dialect, folder)
         self.accelerator.wait_for_everyone()
 
@@ -189,8 +213,8 @@ def _writing(folder: Path) -> Iterator[None]:
         raise OSError(errno.ENOSPC, f"There is no room to save {folder}") from None
 
 
-def _publish(draft: Path, final: Path, limit: int | None) -> None:
-    """Move a checkpoint into place by an atomic rename, and only then delete the old ones."""
+def _publish(draft: Path, final: Path, limit: int | None, best: str) -> None:
+    """Move a checkpoint into place by an atomic rename, and only then delete the old ones but the `best`."""
     for path in draft.rglob("*"):
         if path.is_file():
             with path.open("r+b") as file:
@@ -199,7 +223,7 @@ def _publish(draft: Path, final: Path, limit: int | None) -> None:
         final.rename(draft.with_name("replaced"))
     older = sorted(checkpoints(final.parent), key=lambda path: path.stat().st_mtime)
     draft.rename(final)
-    while limit and len(older) >= limit > 0:
-        path = older.pop(0)
-        path.rename(draft.with_name(path.name))
+    for path in older[: max(len(older) + 1 - limit, 0)] if limit and limit > 0 else ():
+        if path.name != best:
+            path.rename(draft.with_name(path.name))
     shutil.rmtree(draft.parent)

@@ -13,7 +13,7 @@ from veg_rl.claims import Identity
 from veg_rl.errors import InputError
 from veg_rl.models.functions import Functions
 from veg_rl.models.model import Model
-from veg_rl.rewards.common.sharding import check_engine
+from veg_rl.rewards.common.sharding import check_engine, engine_of
 from veg_rl.settings.audit import DialectSettings
 from veg_rl.settings.training import refuse_unsupported
 
@@ -29,7 +29,7 @@ class Starter:
         if config.model_name_or_path is None:
             raise InputError("give model_name_or_path")
         refuse_unsupported(vars(config))
-        checkpoint = Checkpoint.find(config.model_name_or_path)
+        checkpoint = Checkpoint.find(config.model_name_or_path, in_4bit=config.load_in_4bit or None)
         targets = config.lora_target_modules or family_of(checkpoint.config).lora_targets
         if config.use_peft and _names_the_head(targets):
             raise InputError(
@@ -38,6 +38,10 @@ class Starter:
         starter = cls(replace(config, lora_target_modules=targets), checkpoint)
         if checkpoint.base and config.use_peft:
             raise InputError(f"{checkpoint.name} is an adapter, which is trained further; leave out use_peft")
+        if checkpoint.in_4bit and not starter.adapted:
+            raise InputError("4-bit weights cannot learn; add use_peft, which trains an adapter on them")
+        if checkpoint.in_4bit and (getattr(training, "use_vllm", False) or engine_of(training)):
+            raise InputError("`load_in_4bit` does not work with vLLM, FSDP or DeepSpeed; use one GPU, or DDP")
         check_engine(training, adapter=starter.adapted)
         return starter
 
@@ -58,9 +62,11 @@ class Starter:
         functions.check(dialect := functions.offered_in(Model(self.checkpoint.name).chosen_dialect(choice)))
         return dialect
 
-    def load(self) -> Any:
-        attention = self.config.attn_implementation
-        return self.checkpoint.load_model(self.dtype, trainable=True, attn_implementation=attention)
+    def load(self, training: Any) -> Any:
+        options = {"attn_implementation": self.config.attn_implementation}
+        if self.checkpoint.in_4bit:
+            options["device_map"] = {"": training.device}
+        return self.checkpoint.load_model(self.dtype, trainable=True, **options)
 
 
 def _names_the_head(targets: str | list[str] | None) -> bool:

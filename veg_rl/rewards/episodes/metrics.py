@@ -12,6 +12,8 @@ from veg_rl.nouns import Ending, Group
 from veg_rl.rewards.episodes.episode import Episode
 from veg_rl.rewards.episodes.maker import EpisodeMaker
 
+SET_COLUMN = "dataset_name"  # if several sets are mixed, it names an item's own
+
 
 def valid_format(dialect: Dialect, episode: Episode) -> bool:
     """Whether every call is well formed, and the answer has the dialect's prefix and suffix."""
@@ -43,6 +45,9 @@ def of_batch(
         yield from _behaviour(maker.dialect, maker.encoder.tokenizer, episode)
         if episode.correct is None:
             continue
+        if name := episode.sample.columns.get(SET_COLUMN):
+            yield f"{name}/accuracy", episode.correct
+            yield f"{name}/calls", len(episode.trajectory.calls)
         if named_tools(maker.dialect, episode.sample.question):
             yield from _by_tool(maker.dialect, episode, credit)
         if episode.probed_in_full:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from trl import GRPOConfig
@@ -13,6 +13,7 @@ from trl import GRPOConfig
 from veg_rl.agent.dialect import Dialect
 from veg_rl.backends.vllm.startup import import_vllm
 from veg_rl.errors import InputError, brief
+from veg_rl.nouns import Group
 from veg_rl.rewards.common.sharding import check_process
 from veg_rl.rewards.credit import smallest_outcome_gap
 from veg_rl.settings.training import RewardSettings, TrainerSettings, refuse_unsupported
@@ -58,9 +59,27 @@ def starting_vllm(args: Any) -> Iterator[None]:
         raise InputError(f"cannot train with vLLM in {args.vllm_mode} mode: {brief(error)}") from error
 
 
+# What an audit in training logs under `audit/`: each figure's key in `FIGURES`, and whether more is better.
+AUDIT_METRICS = {
+    "accuracy": ("accuracy", True),
+    "ate_policy": ("policy", True),
+    "ate_random_crop": ("random_crop", False),
+    "calls": ("calls", False),
+    "mean_veg": ("gap", True),
+    **{group.value: (group.value, group is Group.CALIBRATED) for group in Group},
+}
+
+
 @dataclass
 class VegConfig(RewardSettings, TrainerSettings, GRPOConfig):
     """`veg_rl.settings.training` declares our fields."""
+
+    if TYPE_CHECKING:  # of transformers' own, those that are set here
+        eval_strategy: str
+        eval_steps: float | None
+        load_best_model_at_end: bool
+        metric_for_best_model: str | None
+        greater_is_better: bool | None
 
     def __post_init__(self) -> None:
         if not torch.accelerator.is_available():
@@ -68,7 +87,11 @@ class VegConfig(RewardSettings, TrainerSettings, GRPOConfig):
         if getattr(self, "use_cpu", False) and getattr(self, "bf16", None) is None:
             self.bf16 = False  # TRL's default is slow on most CPUs, and coarsens the readings
         self._check_values()
+        self._schedule_audits()
+        # transformers would require an audit at every save. Here each new best is saved when it is found.
+        best, self.load_best_model_at_end = self.load_best_model_at_end, False
         super().__post_init__()
+        self.load_best_model_at_end = best
         check_process(self)
         self._check_ranking()
 
@@ -85,6 +108,33 @@ class VegConfig(RewardSettings, TrainerSettings, GRPOConfig):
         if not self.temperature > 0:
             raise InputError(f"`temperature` must be above 0, not {self.temperature}")
         check_vllm_settings(self)
+
+    def _schedule_audits(self) -> None:
+        """The audits are transformers' evaluation, so its flags for a best checkpoint work on them."""
+        if self.audit_steps:
+            if self.eval_strategy == "epoch" or self.eval_steps not in (None, self.audit_steps):
+                raise InputError("give `audit_steps`, or else `eval_strategy` and `eval_steps`")
+            self.eval_strategy, self.eval_steps = "steps", self.audit_steps
+        if self.early_stopping_patience:
+            self.load_best_model_at_end = self.restore_callback_states_from_checkpoint = True
+        if self.load_best_model_at_end or self.metric_for_best_model or self.save_strategy == "best":
+            name = (self.metric_for_best_model or "accuracy").removeprefix("eval_").removeprefix("audit/")
+            if name not in AUDIT_METRICS:
+                known = ", ".join(f"audit/{own}" for own in AUDIT_METRICS)
+                raise InputError(
+                    f"`metric_for_best_model` is one of {known}, not {self.metric_for_best_model!r}"
+                )
+            if self.save_strategy == "no":
+                raise InputError("a best checkpoint must be saved, so `save_strategy` cannot be no")
+            self.metric_for_best_model = f"audit/{name}"
+            if self.greater_is_better is None:
+                self.greater_is_better = AUDIT_METRICS[name][1]
+            if self.eval_strategy == "no":
+                self.eval_strategy = "epoch" if self.save_strategy == "epoch" else "steps"
+                self.eval_steps = self.eval_steps or self.save_steps
+        elif self.eval_steps and self.eval_strategy == "no":
+            self.eval_strategy = "steps"
+        self.per_device_eval_batch_size = self.num_generations_eval or self.num_generations  # TRL checks it
 
     def _check_ranking(self) -> None:
         gap = 1.0 if self.scale_rewards == "none" else smallest_outcome_gap(self.num_generations)

@@ -1,9 +1,11 @@
 """Before training: whether the largest prompt fits the context, and the tokens and memory to expect."""
 
 import logging
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _GIB = 2**30
 _READING = 1024  # tokens
+_NF4 = 0.5 + 4 / 64  # bytes for each weight, with the scale that 64 of them share
 _ADAM = 2 * 4  # bytes for each trained weight
 
 
@@ -86,7 +89,9 @@ class Forecast:
         needed = self.largest.tokens + self.completion + _READING
         return min(needed, _own_context(config) or needed)
 
-    def describe(self, config: Any, args: VegConfig, dtype: str, *, adapted: bool) -> str:
+    def describe(
+        self, config: Any, args: VegConfig, dtype: str, *, adapted: bool, in_4bit: bool = False
+    ) -> str:
         """For one process. The memory is arithmetic on the model's measures, and leaves out an adapter."""
         size, group = args.per_device_train_batch_size, args.num_generations
         shares = family_of(config).shares_prefixes and args.cache_gib != 0
@@ -95,7 +100,7 @@ class Forecast:
         least = prompts * self.typical.tokens + size * (self.typical.with_a_call - self.typical.tokens)
         most = prompts * self.largest.tokens + size * completion
         width = getattr(torch, dtype).itemsize
-        fixed, each = _weights(config, args, width, adapted), _activations(config, args, width)
+        fixed, each = _weights(config, args, width, adapted, in_4bit), _activations(config, args, width)
         lines = [
             f"A prompt has about {self.typical.tokens:,} tokens, and the largest {self.largest.tokens:,}. "
             f"A gradient pass holds about {least:,} if each rollout makes one call, and at most {most:,}.",
@@ -129,11 +134,36 @@ def _groups_met(size: int, group: int) -> int:
     return max((start * size % group + size - 1) // group + 1 for start in range(group))
 
 
-def _weights(config: Any, args: VegConfig, width: int, adapted: bool) -> float:
+def check_disk(config: Any, args: VegConfig, dtype: str) -> str:
+    """For a training of all weights that has not begun. Returns what its checkpoints will take."""
+    count, folder = _outline(config).num_parameters(), Path(args.output_dir)
+    width = getattr(torch, dtype).itemsize
+    optimizer = 4 + _ADAM if engine_of(args) else 2 * width  # sharding engines keep float32 weights too
+    each = count * (width + optimizer * (not args.save_only_model))
+    # An old checkpoint is deleted only once the new one is whole.
+    at_once = (args.save_total_limit or 1) + 1 + bool(args.metric_for_best_model)
+    kept = 0 if args.save_strategy == "no" else at_once
+    needed, free = kept * each + count * width, shutil.disk_usage(folder).free
+    said = f"Checkpoints of {each / _GIB:.1f} GiB each and the model need {needed / _GIB:.1f} GiB of disk"
+    if needed > free:
+        raise InputError(
+            f"{said}, and {folder} has {free / _GIB:.1f} free; lower save_total_limit, or use LoRA"
+        )
+    return f"{said}."
+
+
+def _outline(config: Any) -> Any:
     with loading_alone(), torch.device("meta"):
-        count: int = AutoModelForImageTextToText.from_config(config).num_parameters()
+        return AutoModelForImageTextToText.from_config(config)
+
+
+def _weights(config: Any, args: VegConfig, width: int, adapted: bool, in_4bit: bool) -> float:
+    count: int = (model := _outline(config)).num_parameters()
     if adapted:
-        return count * width
+        layers = (
+            own for own in model.get_decoder().modules() if in_4bit and isinstance(own, torch.nn.Linear)
+        )
+        return count * width - sum(own.weight.numel() for own in layers) * (width - _NF4)
     reference = width if args.beta else 0
     if engine_of(args) in ("fsdp", "zero3"):  # float32 shards, and the whole model gathered for the rollouts
         return count * (width + (4 + 4 + _ADAM + reference) / int(args.world_size))

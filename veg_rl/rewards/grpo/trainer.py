@@ -3,6 +3,7 @@
 TRL still standardises the outcome, computes the policy loss, and does the optimising and logging.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object, is_peft_model
 from datasets import Dataset
+from transformers import EarlyStoppingCallback, Trainer
 from trl import GRPOTrainer
 from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import split_tensor_dict
@@ -19,6 +21,7 @@ from trl.trainer.utils import split_tensor_dict
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.loading import load_dialect
 from veg_rl.agent.tasks import Services, run, together
+from veg_rl.backends.checkpoint import NO_HUB_KERNELS
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.data.items import check_held_out, check_samples
 from veg_rl.errors import InputError
@@ -36,7 +39,7 @@ from veg_rl.rewards.episodes.failures import Failures
 from veg_rl.rewards.episodes.grading import AuditGrading, Grader, RewardFunc, reward_arguments
 from veg_rl.rewards.episodes.maker import EpisodeMaker
 from veg_rl.rewards.episodes.monitor import Monitor
-from veg_rl.rewards.grpo.auditing import AuditCallback
+from veg_rl.rewards.grpo.auditing import Auditor
 from veg_rl.rewards.grpo.config import VegConfig, starting_vllm
 from veg_rl.rewards.grpo.forecast import Forecast
 from veg_rl.rewards.grpo.generation import Generation
@@ -49,7 +52,7 @@ from veg_rl.seeds import seed_for
 class VegTrainer(SavesSafely, GRPOTrainer):
     """Trains `model` on `samples` in `dialect`. Other keywords, such as `peft_config`, go to TRL.
 
-    `reward_funcs` are TRL reward functions to add to the outcome. `held_out` is for `args.audit_steps`.
+    `reward_funcs` are TRL reward functions to add to the outcome. `held_out` is for the audits in training.
     """
 
     def __init__(
@@ -65,8 +68,8 @@ class VegTrainer(SavesSafely, GRPOTrainer):
     ) -> None:
         samples, held_out = check_samples(samples), check_samples(held_out)
         args.check_enough(samples)
-        if args.audit_steps and not held_out:
-            raise InputError("`audit_steps` needs `held_out` items")
+        if args.eval_strategy != "no" and not held_out:
+            raise InputError("an audit in training needs `held_out` items")
         check_held_out(samples, held_out)
         self._samples = samples
         services = ServiceSettings.of(args)
@@ -77,14 +80,19 @@ class VegTrainer(SavesSafely, GRPOTrainer):
 
         prompts = [sample.question.text for sample in samples]
         rows = Dataset.from_dict({"prompt": prompts, "index": list(range(len(samples)))})
-        adapted = not isinstance(model, str) and is_peft_model(model)
-        check_engine(args, adapter=adapted or kwargs.get("peft_config") is not None)
+        adapter = kwargs.get("peft_config") is not None or (
+            not isinstance(model, str) and is_peft_model(model)
+        )
+        check_engine(args, adapter=adapter)
         own_weights, args.reward_weights = args.reward_weights, terms.weights
+        own_loading = args.model_init_kwargs
+        if isinstance(model, str) or (args.beta and not adapter):  # TRL then loads the model, or a reference
+            args.model_init_kwargs = NO_HUB_KERNELS | (own_loading or {})
         try:
-            with starting_vllm(args):
-                super().__init__(chosen, model, terms.funcs, args, rows, **kwargs)
+            with starting_vllm(args):  # `evaluate` reads no rows, but transformers asks for some
+                super().__init__(chosen, model, terms.funcs, args, rows, rows, **kwargs)
         finally:
-            args.reward_weights = own_weights
+            args.reward_weights, args.model_init_kwargs = own_weights, own_loading
 
         self._likelihood = Likelihood(self.model, self.processing_class, chosen, args, self.accelerator)
         self._encoder = encoder = self._likelihood.encoder
@@ -99,10 +107,10 @@ class VegTrainer(SavesSafely, GRPOTrainer):
         self.rollout_func = self._hand_over
         if args.process_index == 0:
             Forecast.of(samples, self._maker.dialect, encoder).check(*self._generation.context())
-        if args.audit_steps:
-            grading = AuditGrading(args.correct_by, terms.grades) if terms.grades else None
-            services = ServiceSettings.of(args, grading)
-            self.add_callback(AuditCallback(self.policy, chosen, held_out, services, self._log_alone))
+        grading = AuditGrading(args.correct_by, terms.grades) if terms.grades else None
+        self._auditor = Auditor(args, self.policy, chosen, held_out, ServiceSettings.of(args, grading))
+        if args.early_stopping_patience:
+            self.add_callback(EarlyStoppingCallback(args.early_stopping_patience))
 
         # TRL's methods pass only tensors, so what lies behind those tensors is kept here.
         self._in_hand: Sequence[Episode] = ()
@@ -110,7 +118,8 @@ class VegTrainer(SavesSafely, GRPOTrainer):
         self._branch_loss: torch.Tensor | None = None
         self._probe_seconds = 0.0  # since the last log
         self._resumed_at = {"epochs": 0, "micro_steps": 0}
-        self._saved_at, self._save_is_due = 0, False  # the micro-step of the last checkpoint
+        self._saved_at = 0  # the micro-step of the last checkpoint
+        self._save_is_due = self._audit_is_due = False
 
     @contextmanager
     def policy(self) -> Iterator[TransformersBackend]:
@@ -270,6 +279,23 @@ class VegTrainer(SavesSafely, GRPOTrainer):
             torch.stack(aux_losses).mean() if compute_aux_loss else None,
         )
 
+    # Audits
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """Audit the held-out items. Figures are logged under `audit/` and returned under `eval_audit/`."""
+        figures = self._auditor.figures(self.state.global_step)
+        Trainer.log(self, dict(figures))  # TRL's own would add the training's metrics, and clear them
+        metrics = {f"eval_{name}": value for name, value in figures.items()}
+        if name := self.args.metric_for_best_model:
+            metrics.setdefault(f"eval_{name}", math.nan)  # one that is missing is never the best
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        is_best = bool(super()._determine_best_metric(metrics, trial))
+        self.control.should_save |= is_best
+        return is_best
+
     # Resuming, exactly as if there had been no interruption
 
     def train(
@@ -293,10 +319,17 @@ class VegTrainer(SavesSafely, GRPOTrainer):
         return sampler
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint stores no rollouts, so saving waits until the buffered ones are used up."""
+        """A checkpoint stores no rollouts, so saving waits until the buffered ones are used up.
+
+        So does an audit that may choose a checkpoint.
+        """
         used_up = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
-        due = (self._save_is_due or self.control.should_save) and self._step != self._saved_at
-        self.control.should_save, self._save_is_due = due and used_up, due and not used_up
+        control = self.control
+        due = (self._save_is_due or control.should_save) and self._step != self._saved_at
+        control.should_save, self._save_is_due = due and used_up, due and not used_up
+        if self.args.metric_for_best_model:
+            due = self._audit_is_due or control.should_evaluate
+            control.should_evaluate, self._audit_is_due = due and used_up, due and not used_up
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

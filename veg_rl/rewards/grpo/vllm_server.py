@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from accelerate.utils import gather_object
+from accelerate.utils import broadcast_object_list, gather_object
 from cachetools import LRUCache
 from trl.generation import vllm_client
 
@@ -50,6 +50,8 @@ class ServedVllm:
         accelerator = self._trl.accelerator
         accelerator.wait_for_everyone()  # no turn may be under way
         self._trl.sync_weights()
+        # If TRL sends only an adapter, it tells the main process's client alone to ask for it by name.
+        (self._client.model,) = broadcast_object_list([self._client.model])
         if accelerator.is_main_process:
             # TRL resets only the prefix cache, without checking. Stale image features would remain.
             with _asking():

@@ -43,6 +43,7 @@ class Audits:
     context: int  # for vLLM, which would reserve memory for the model's whole context
     grading: AuditGrading | None = None
     searching: SurveySettings | None = None  # with this, it makes surveys
+    in_4bit: bool = False
 
     def run(self, stage: str, checkpoint: str | Path) -> None:
         """All processes call this together."""
@@ -92,6 +93,7 @@ class Audits:
             feature_dir=training.feature_dir,
             device=str(training.device),
             dtype=self.dtype,
+            load_in_4bit=self.in_4bit or None,
         )
 
 

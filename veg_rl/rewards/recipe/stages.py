@@ -15,10 +15,8 @@ from veg_rl.audit.figures.survey import findings
 from veg_rl.audit.runs.reporting import as_found, report
 from veg_rl.audit.runs.series import free_memory
 from veg_rl.audit.store.folder import Run
-from veg_rl.audit.store.workload import Workload
-from veg_rl.claims import Identity, claim
-from veg_rl.data import fingerprint, split_by_image
-from veg_rl.data.items import check_held_out
+from veg_rl.claims import Identity
+from veg_rl.data import fingerprint
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, read_json, write_json
 from veg_rl.models.encoders import make_encoder
@@ -26,7 +24,7 @@ from veg_rl.models.functions import digest_of
 from veg_rl.models.services import ServiceSettings
 from veg_rl.nouns import Sample
 from veg_rl.rewards.common.flags import parse_flags
-from veg_rl.rewards.common.output_folder import RECIPE, training_identity
+from veg_rl.rewards.common.output_folder import RECIPE, claim_training, training_identity
 from veg_rl.rewards.common.progress import show_progress, timed
 from veg_rl.rewards.common.saving import announce_limit, check_before_start, newest_checkpoint
 from veg_rl.rewards.common.sharding import release
@@ -35,10 +33,11 @@ from veg_rl.rewards.episodes import monitor
 from veg_rl.rewards.episodes.grading import AuditGrading, load_reward_funcs
 from veg_rl.rewards.grpo import forecast, reward_functions
 from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.grpo.forecast import Forecast, context_of
+from veg_rl.rewards.grpo.forecast import Forecast, check_disk, context_of
 from veg_rl.rewards.grpo.trainer import VegTrainer
 from veg_rl.rewards.recipe import surveying
 from veg_rl.rewards.recipe.audits import Audits
+from veg_rl.rewards.recipe.items import Splits
 from veg_rl.settings.audit import SurveySettings
 from veg_rl.settings.training import RecipeConfig
 
@@ -69,7 +68,7 @@ def run_recipe(recipe: RecipeConfig, training: VegConfig, model: ModelConfig) ->
         main = training.process_index == 0
         with training.main_process_first(local=False):
             if main:
-                held.enter_context(claim(run.trained, RECIPE, run.identity()))
+                held.enter_context(claim_training(run.trained, RECIPE, run.identity(), run.set_aside))
                 run.announce()
         run.audit("before", run.starter.checkpoint.name)
         if not (run.trained / REMEMBERED).exists():  # the trainer writes it last
@@ -104,7 +103,9 @@ class _Run:
         terms = reward_functions.RewardFunctions.of(training, self._reward_funcs)
         seed = training.seed if recipe.audit_seed is None else recipe.audit_seed
         settings = AuditSettings(levels=recipe.audit_levels, corruptions=recipe.audit_corruptions, seed=seed)
-        self.items, self.held_out = _load_items(recipe, training, settings.seed)
+        self._splits = Splits.of(recipe, seed, choosing=bool(training.metric_for_best_model))
+        self.items, self.held_out = self._splits.training, self._splits.held_out
+        training.check_enough(self._splits.weighted(self.items))
 
         self.starter = Starter.find(model, training)
         self._functions = ServiceSettings.of(training).functions
@@ -122,7 +123,15 @@ class _Run:
             (AuditGrading(training.correct_by, name) for name, func in named if func is terms.grades), None
         )
         self._audits = Audits(
-            self.audits, self.held_out, settings, dialect, training, self.starter.dtype, context, grading
+            self.audits,
+            self.held_out,
+            settings,
+            dialect,
+            training,
+            self.starter.dtype,
+            context,
+            grading,
+            in_4bit=checkpoint.in_4bit,
         )
 
     def identity(self) -> Identity:
@@ -138,6 +147,13 @@ class _Run:
             **training_identity(self._training),
         )
 
+    def set_aside(self, step: int) -> None:
+        """Before a finished run is extended, so that its verdict is not taken for the longer run's."""
+        if (after := self.audits / "after").exists():
+            after.rename(after.with_name(f"after-step-{step}"))
+        for name in ("compare.json", "compare.html"):
+            (self.audits / name).unlink(missing_ok=True)
+
     def audit(self, stage: str, checkpoint: str | Path) -> None:
         main = self._training.process_index == 0
         if main:
@@ -150,8 +166,15 @@ class _Run:
     def announce(self) -> None:
         announce_limit(self._training)
         if not (self.trained / REMEMBERED).exists():
-            config, dtype, adapted = self.starter.checkpoint.config, self.starter.dtype, self.starter.adapted
-            log.info(self._forecast.describe(config, self._training, dtype, adapted=adapted))
+            checkpoint, dtype = self.starter.checkpoint, self.starter.dtype
+            config, in_4bit = checkpoint.config, checkpoint.in_4bit
+            log.info(
+                self._forecast.describe(
+                    config, self._training, dtype, adapted=self.starter.adapted, in_4bit=in_4bit
+                )
+            )
+            if not (self.starter.adapted or newest_checkpoint(self.trained)):
+                log.info(check_disk(config, self._training, dtype))
 
     def survey(self) -> list[Sample]:
         """The items that training draws from, each with its need and the box that was found for it."""
@@ -165,7 +188,7 @@ class _Run:
         if recipe.survey_items is None and (begun := self.audits / "survey" / "run.json").exists():
             recipe = replace(recipe, survey_items=read_json(begun)["items"]["count"])
         training.distributed_state.wait_for_everyone()
-        items = surveying.items_to_survey(self.items, recipe, training, seed)
+        items = surveying.items_to_survey(self._splits.weighted(self.items), recipe, training, seed)
         thresholds = training.thresholds()
         settings = AuditSettings(seed=seed, tau_sat=thresholds.tau_sat, tau_sat_text=thresholds.tau_sat_text)
         encoder = make_encoder(self.starter.checkpoint.load_processor(), self._dialect)
@@ -203,41 +226,26 @@ class _Run:
             reward = "with the VEG reward" if self._training.needs_veg else "without VEG"
             log.info("Training %s%s.", reward, f", from {start}" if start else "")
         trainer = VegTrainer(
-            starter.load(),
+            starter.load(self._training),
             self._training,
-            surveying.chosen(items, self._training) if self._recipe.choose_items else items,
+            self._splits.weighted(
+                surveying.chosen(items, self._training) if self._recipe.choose_items else items
+            ),
             self._dialect,
             reward_funcs=self._reward_funcs,
-            held_out=self.held_out,
+            held_out=self._splits.watched,
             processing_class=self.starter.checkpoint.load_processor(),
             peft_config=get_peft_config(starter.config),
         )
         show_progress(trainer, "training", _SHOWN)
         trainer.train(resume_from_checkpoint=start)
+        if self._training.load_best_model_at_end and self._training.process_index == 0:
+            log.info(
+                "The model is that of step %s, whose audit was the best.", trainer.state.best_global_step
+            )
         trainer.save_state()
         trainer.save_model()
         release(trainer)
-
-
-def _load_items(recipe: RecipeConfig, training: VegConfig, seed: int) -> tuple[list[Sample], list[Sample]]:
-    if recipe.dataset_name is None:
-        raise InputError("give dataset_name: the training items")
-
-    def load(source: str, limit: int | None) -> list[Sample]:
-        """Load as an audit does, which shuffles the options if a benchmark lists the gold one first."""
-        work = Workload.load(
-            source, AuditSettings(seed=seed), recipe.image_root, limit, encoding=recipe.encoding
-        )
-        return list(work.samples)
-
-    items = load(recipe.dataset_name, None)
-    if recipe.audit_dataset is None:
-        items, held_out = split_by_image(items, recipe.audit_share, seed)
-    else:
-        held_out = load(recipe.audit_dataset, recipe.audit_limit)
-    training.check_enough(items)
-    check_held_out(items, held_out)
-    return items, held_out[: recipe.audit_limit]
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _REASONS = 0.1  # if more of the starter's turns begin with reasoning, the lesso
 def items_to_survey(
     items: Sequence[Sample], recipe: RecipeConfig, training: VegConfig, seed: int
 ) -> list[Sample]:
-    """A fair sample of as many as training will draw."""
+    """A fair sample of as many as training will draw. An item that is given several times is likelier."""
     a_batch = training.generation_batch_size // training.num_generations
     if recipe.survey_items is not None:
         count = recipe.survey_items
@@ -46,9 +46,13 @@ def items_to_survey(
         count = a_batch * math.ceil(training.max_steps * training.gradient_accumulation_steps / steps_a_batch)
     else:
         count = len(items)
-    drawn = sorted(items, key=lambda sample: seed_for(seed, sample.id, "survey"))[: max(count, a_batch)]
-    ids = {sample.id for sample in drawn}
-    return [sample for sample in items if sample.id in ids]
+    repeats = Counter(sample.id for sample in items)
+    draws = {
+        name: min(seed_for(seed, name, "survey" + "+" * n) for n in range(own))
+        for name, own in repeats.items()
+    }
+    ids = set(sorted(draws, key=draws.__getitem__)[: max(count, a_batch)])
+    return list({sample.id: sample for sample in items if sample.id in ids}.values())
 
 
 def is_telling(items: Sequence[Sample]) -> bool:

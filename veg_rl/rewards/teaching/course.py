@@ -19,7 +19,7 @@ from veg_rl.errors import InputError
 from veg_rl.files import check_writable, read_json
 from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.rewards.common.flags import parse_flags
-from veg_rl.rewards.common.output_folder import TEACHING, training_identity
+from veg_rl.rewards.common.output_folder import TEACHING, claim_training, training_identity
 from veg_rl.rewards.common.progress import show_progress
 from veg_rl.rewards.common.saving import announce_limit, check_before_start, newest_checkpoint
 from veg_rl.rewards.common.sharding import release
@@ -90,7 +90,7 @@ def run_course(starter: Starter, teacher: Teacher, training: TeachConfig, servic
                     **_identity(teacher, services),
                     **training_identity(training),
                 }
-                held.enter_context(claim(out, TEACHING, Identity(own)))
+                held.enter_context(claim_training(out, TEACHING, Identity(own)))
         if not (out / REMEMBERED).exists():  # it is written last
             announce_limit(training)
             _train(starter, teacher, training, services.handlers)
@@ -108,7 +108,7 @@ def _train(starter: Starter, teacher: Teacher, training: TeachConfig, services: 
     if training.process_index == 0:
         log.info("Teaching the dialect %s%s.", teacher.dialect.name, f", from {start}" if start else "")
     set_seed(training.seed)  # a new adapter's weights are random
-    model, samples = starter.load(), teacher.samples
+    model, samples = starter.load(training), teacher.samples
     if adapter := get_peft_config(starter.config):
         model = get_peft_model(model, adapter)
     trainer = LessonTrainer(

@@ -14,7 +14,7 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.tasks import Services, Task, run
 from veg_rl.backends.checkpoint import under_adapter
 from veg_rl.backends.hf.backend import TransformersBackend
-from veg_rl.errors import ItemFailed
+from veg_rl.errors import InputError, ItemFailed
 from veg_rl.images import UnusableImage
 from veg_rl.rewards.common.likelihood import Likelihood
 from veg_rl.rewards.common.saving import SavesSafely
@@ -45,6 +45,10 @@ class TeachConfig(LessonLoss, TrainingArguments):
             self.use_cpu = True
         refuse_unsupported(vars(self))
         check_fields(self)
+        if self.eval_strategy != "no" or self.load_best_model_at_end or self.save_strategy == "best":
+            raise InputError(
+                "`eval_strategy` and a best checkpoint are for the recipe; `veg-rl curve` audits these"
+            )
         self.remove_unused_columns = False
         super().__post_init__()
         check_process(self)

@@ -85,7 +85,7 @@ class VerlBackend:
             if isinstance(draw, Failure):
                 failed[before] = draw
             elif draw.ids != (token,):
-                raise BackendError("verl's server ignored allowed_token_ids, so the probe cannot read it")
+                raise BackendError("verl's server ignored logit_bias, so the probe cannot read it")
             else:
                 found[before][token] = draw.logprobs[0]
         return {**found, **failed}
@@ -116,4 +116,5 @@ class VerlBackend:
 
 
 def _forcing(token: int) -> dict[str, Any]:
-    return {"max_tokens": 1, "temperature": 0.0, "detokenize": False, "allowed_token_ids": [token]}
+    """Not by `allowed_token_ids`: vLLM 0.24 can leave that mask on a batch row for a later rollout."""
+    return {"max_tokens": 1, "temperature": 0.0, "detokenize": False, "logit_bias": {token: 100.0}}
