@@ -59,8 +59,19 @@ def differences(old: Any, new: Any, name: str = "") -> list[str]:
             old = {**new.defaults, **old}
         return [found for key in keys for found in differences(old.get(key), new.get(key), f"{name}.{key}")]
     old, new = json.loads(json.dumps([old, new], default=str))  # a tuple is a list once it is stored
-    values = f" ({old!r}, then {new!r})"
+    values = f" ({_in_words(old)}, then {_in_words(new)})"
     return [] if old == new else [name.lstrip(".") + (values if len(values) <= 120 else "")]
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key} {_in_words(own)}" for key, own in value.items()]
+    if isinstance(value, list):
+        return " and ".join(map(_in_words, value)) or "none"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    text = "none" if value is None else str(value)
+    return text if text.isprintable() and text == text.strip() != "" else json.dumps(text, ensure_ascii=False)
 
 
 def holding(*patterns: str) -> Callable[[Path], str | None]:

@@ -153,7 +153,7 @@ class Photo:
         """Save the image under its hash, atomically, because other threads may be saving the same image."""
         encoded = io.BytesIO()
         _in_rgb(image).save(encoded, "PNG", compress_level=1)
-        path = folder / f"{hashlib.sha256(encoded.getbuffer()).hexdigest()[:32]}.png"
+        path = folder / f"{digest_of(encoded.getvalue())}.png"
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         partial.write_bytes(encoded.getbuffer())
@@ -263,12 +263,17 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def digest_of(content: bytes) -> str:
+    """That of the `Photo` of a file with this content."""
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 def photo_of(image: str | Path | bytes | Image.Image, folder: Path) -> Photo:
     """A path is opened where it is. Any other image is saved under its digest, so copies are one photo."""
     if isinstance(image, str | Path):
         return Photo.open(image)
     content = _encoded(image) if isinstance(image, Image.Image) else image
-    path = folder / hashlib.sha256(content).hexdigest()[:32]
+    path = folder / digest_of(content)
     if not path.exists():
         path.write_bytes(content)
     try:

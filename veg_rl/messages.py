@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import json5
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from veg_rl.markup import Markup, read_xml_call, write_xml_call
+from veg_rl.markup import Markup, Reasoning, read_xml_call, write_xml_call
 
 _ROLES = {
     "human": "user",
@@ -16,6 +17,7 @@ _ROLES = {
     "developer": "system",
     "function": "tool",
     "observation": "tool",
+    "tool_response": "tool",
 }
 _SOURCES = ("image", "image_url", "url", "path")  # where OpenAI, Qwen and transformers put a part's image
 
@@ -72,7 +74,7 @@ def _canonical(call: str) -> Any:
 
 
 class Said(BaseModel):
-    """One message. ShareGPT's `from` and `value`, and the older `function_call`, are read too."""
+    """One message, or one item of the Responses API. ShareGPT's and ms-swift's forms are read too."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -86,15 +88,23 @@ class Said(BaseModel):
     def _in_one_form(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        role, calls = (
-            str(given.get("role") or given.get("from") or "").strip().lower(),
-            given.get("tool_calls"),
-        )
+        match given:
+            case {"type": "function_call"}:
+                return {"role": "assistant", "tool_calls": [given]}
+            case {"type": "function_call_output"}:
+                return {"role": "tool", "content": given.get("output")}
+            case {"type": "reasoning"}:
+                return {"role": "assistant", "reasoning": _text(given.get("content") or given.get("summary"))}
+        role = str(given.get("role") or given.get("from") or "").strip().lower()
+        content = given.get("value") if given.get("content") is None else given["content"]
+        calls = given.get("tool_calls") or list(filter(None, [given.get("function_call")]))
+        if role in ("function_call", "tool_call"):
+            role, (content, calls) = "assistant", _with_calls(content)
         return {
             "role": _ROLES.get(role, role),
-            "content": given.get("value") if given.get("content") is None else given["content"],
-            "reasoning": given.get("reasoning_content") or given.get("reasoning"),
-            "tool_calls": calls or list(filter(None, [given.get("function_call")])),
+            "content": content,
+            "reasoning": _text(given.get("reasoning_content") or given.get("reasoning")),
+            "tool_calls": calls,
         }
 
     @property
@@ -130,6 +140,22 @@ class Said(BaseModel):
 
     def _of_kind(self, kind: str) -> list[dict[str, Any]]:
         return [part for part in self.parts if isinstance(part, dict) and _kind(part) == kind]
+
+
+def _text(content: Any) -> Any:
+    return Said(content=content).text if isinstance(content, list) else content
+
+
+def _with_calls(content: Any) -> tuple[Any, list[Any]]:
+    """A message whose role is a call has one or a list of them as JSON, after any reasoning.
+
+    One that has them in a model's own tags is left as it is.
+    """
+    thought, close, rest = str(content).rpartition(Reasoning().close)
+    with suppress(ValueError, RecursionError):
+        calls = content if isinstance(content, Mapping) else json.loads(rest)
+        return thought + close, list(map(ToolCall.model_validate, calls if type(calls) is list else [calls]))
+    return content, []
 
 
 def _kind(part: Mapping[str, Any]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from veg_rl.images import Box, Photo, View
 from veg_rl.matching import matches
+from veg_rl.metrics import METRICS, Metric
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Sample:
     need: Need | None = None  # None if it was not surveyed
     # The crops that a survey found to help, best first. They stand in for gold boxes when an aim is scored.
     good_crops: tuple[Box, ...] = ()
+    metric: Metric | None = None  # of free text
+    votes: tuple[int, ...] = ()  # how many annotators gave each of the `answers`, if any gave the same
 
     @property
     def boxed_photo(self) -> Photo:
@@ -83,15 +86,32 @@ class Sample:
         return self.answer, *self.other_answers
 
     @property
+    def annotations(self) -> tuple[str, ...]:
+        """Each answer, as often as it was given."""
+        votes = self.votes or [1] * len(self.answers)
+        return tuple(answer for answer, count in zip(self.answers, votes, strict=True) for _ in range(count))
+
+    @property
     def gold(self) -> int:
         """The index of the right answer among those that a reading scores."""
         return 0 if self.free_text else self.question.letters.index(self.answer)
 
     def solved_by(self, trajectory: "Trajectory", accepted: Collection[str] = ()) -> bool:
-        """By rule, or because a judge has `accepted` that free-text answer."""
+        """By matching, by a full score of its metric, or because a judge has `accepted` that answer."""
         if trajectory.answer is None or not self.free_text:
             return trajectory.answer == self.answer
-        return trajectory.answer in accepted or any(matches(trajectory.answer, gold) for gold in self.answers)
+        if trajectory.answer in accepted or self.score(trajectory) == 1:
+            return True
+        # Among ten annotators, one often gives a stray answer.
+        agreed = [self.answer, *(own for own in self.other_answers if self.annotations.count(own) > 1)]
+        golds = agreed if self.metric == "vqa" else self.answers
+        return any(matches(trajectory.answer, gold) for gold in golds)
+
+    def score(self, trajectory: "Trajectory") -> float | None:
+        """By its metric, if it has one."""
+        if self.metric is None:
+            return None
+        return METRICS[self.metric](trajectory.answer, self.annotations) if trajectory.answer else 0.0
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,5 @@ arms: # how many seeds each has, and its changes to `train`. --short runs the re
   outcome_only: {seeds: 3, survey: false, step_weight: 0, stop_weight: 0, max_steps: 32, learning_rate: 2.0e-4}
   # Each of these leaves a part of the recipe out.
   no_process_reward: {seeds: 1, step_weight: 0, stop_weight: 0}
-  no_branches: {seeds: 1, needless_call_weight: 0, misled_answer_weight: 0, missed_call_weight: 0}
   no_step_credit: {seeds: 1, step_weight: 0}
   all_items: {seeds: 1, choose_items: false}

@@ -8,9 +8,11 @@ import math
 import os
 import re
 import shutil
+import subprocess
 import xml.etree.ElementTree as ET
 from contextlib import contextmanager
 from dataclasses import replace
+from urllib.parse import unquote
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
@@ -21,7 +23,18 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 from pytest import approx
 from scholars import AT_MARK, Scholar, invert, named, ocr, with_search
-from scripted import HABITS, HUNCH, KINDS, WRONG, Habit, Planted, call, make_samples, small_dialect
+from scripted import (
+    FAIRLY_SURE,
+    HABITS,
+    HUNCH,
+    KINDS,
+    WRONG,
+    Habit,
+    Planted,
+    call,
+    make_samples,
+    small_dialect,
+)
 from test_audit import audit
 from test_compare import STOPS
 from test_tool_figures import images
@@ -32,7 +45,7 @@ from veg_rl.audit.render.pages.examples import example, rollout, written
 from veg_rl.audit.render.pages.pictures import pictures
 from veg_rl.audit.render.pages.writing import _views_in
 from veg_rl.audit.render.table_formats import as_csv, as_latex, as_markdown
-from veg_rl.audit.render.tables import POINTS, Table
+from veg_rl.audit.render.tables import GAP, POINTS, Table, percent
 from veg_rl.audit.store.folder import Run
 from veg_rl.protocol import Completion, Scores
 
@@ -214,7 +227,7 @@ def listed(page):
 
 def test_it_opens_with_the_finding_and_text_stays_text(opened, run):
     with opened(run / "report.html") as page:
-        assert "largest group is Calibrated: 40% of rollouts get a crop" in page.locator("h1").inner_text()
+        assert "largest group is Calibrated: 40.0% of rollouts get a crop" in page.locator("h1").inner_text()
         assert page.locator(".levels .value").all_inner_texts() == [
             "+30.0 points",
             "-50.0 points",
@@ -252,7 +265,7 @@ def test_every_figure_leads_to_its_examples(opened, run):
     expected = [
         ("#arms", 1, [2, 3, 4, 5, 6]),  # wrong without the tool
         ("#groups", 3, [3, 4, 5, 6]),
-        ("#causes", 3, [2, 9]),
+        ("#causes", 0, [2, 9]),
         ("#contributions", 1, [2, 9]),
         ("#positions", 1, [7, 8]),
         ("#budget", 0, [2, 3, 4, 5, 6]),
@@ -364,7 +377,7 @@ def test_a_number_never_rounds_onto_or_across_its_threshold(value, threshold):
 def test_the_keyboard_goes_from_a_bar_to_its_list_and_back(opened, run):
     with opened(run / "report.html") as page:
         stops = page.locator("#groups svg a:not([tabindex])")
-        assert stops.count() == 5 and page.locator("#calls svg a:not([tabindex='-1'])").count() == 0
+        assert stops.count() == 4 and page.locator("#calls svg a:not([tabindex='-1'])").count() == 0
         (bar := page.get_by_role("link", name="Calibrated: 40.0")).press("Enter")
         expect(page.locator("#count")).to_contain_text("4 of 10")
         for key, focused in (("Tab", "uses 3"), ("ArrowDown", "uses 4"), ("End", "uses 6")):
@@ -435,7 +448,9 @@ def test_the_comparison_says_which_run_it_filters_and_lists_what_changed(opened,
             page.get_by_role("link", name=words).click()
             expect(page.locator("#count")).to_contain_text(f"{len(items)} of 10")
             assert listed(page) == items
-        assert [page.get_by_label(f"Answer {run}").input_value() for run in ("before", "after")] == [
+        assert [
+            page.get_by_role("combobox", name=f"Answer {run}").input_value() for run in ("before", "after")
+        ] == [
             "wrong",
             "right",
         ]
@@ -448,8 +463,8 @@ def test_the_comparison_says_which_run_it_filters_and_lists_what_changed(opened,
 
 def test_free_text_and_failed_unscored_and_pictureless_items(opened, awkward):
     with opened(awkward / "report.html", at="item=item-0") as page:
-        assert "The largest group is Mode 1: 44% of rollouts" in page.inner_text("h1")
-        assert "22% could not be scored" in page.inner_text("h1")
+        assert "The largest group is Mode 1: 44.4% of rollouts" in page.inner_text("h1")
+        assert "22.2% could not be scored" in page.inner_text("h1")
         assert texts(page, "header dt") == ["Rollout", "Gap", "Likelihood", "VEG"]
         assert texts(page, ".beliefs [data-column=likelihood]") == ["0.200", "0.985"]
         assert "1 of 10 items failed and is left out" in page.inner_text("header")
@@ -493,7 +508,7 @@ def test_every_kind_of_page_reads_well_and_passes_axe(opened, run, comparison, a
     pages = [
         (run / "report.html", 1280, "call=wasted&group=mode2&x=1", "The tool has no clear effect"),
         (awkward / "report.html", PHONE, "item=item-3", "The largest group is Mode 1"),
-        (improved / "compare.html", PHONE, None, "Improved: the Calibrated share went from 0% to 100%"),
+        (improved / "compare.html", PHONE, None, "Improved: the Calibrated share went from 0.0% to 100.0%"),
         (comparison, 1280, "call=harmful", "Inconclusive: "),
         (awkward / "compare.html", 1280, "item=item-0", "Not improved: "),
         (untrusted / "report.html", 1280, None, "the step level cannot be trusted"),
@@ -550,7 +565,7 @@ def test_the_viewer_shows_each_image_and_what_each_tool_returned(opened, tmp_pat
         counts = [boxes(page, "evidence"), labelled(page, "swap"), labelled(page, "alike")]
         assert counts == [[0, 1], [3, 6], [1, 2]] and texts(page, ".tag.call") == ["1", "3, 4"]
         assert texts(page, ".called")[1:3] == [
-            "Call 2 (search): its tool has no counterfactual",
+            "Call 2 (search): its tool takes no region",
             "Call 3 (ocr): VEG +1.580",
         ]
         assert page.locator(".called + pre").text_content() == ATTACK
@@ -634,20 +649,182 @@ def test_records_as_a_frame_keep_what_is_missing(samples, tmp_path):
 @pytest.mark.parametrize("text", ["=cmd|' /C calc'!A0", "[a](javascript:x) <b>*c*</b> | `d` &amp;", "@x\ny"])
 def test_a_cell_stays_text_in_a_spreadsheet_and_in_markdown(text):
     table = Table("T", ["", "V"], [[text, POINTS(Estimate(-0.015, (-0.02, 0.001)))]])
-    _, (cell, *numbers) = csv.reader(io.StringIO(as_csv(table)))
+    _, (cell, *numbers, _) = csv.reader(io.StringIO(as_csv(table)))
     assert cell.removeprefix("'") == text and cell[0] not in "=+-@" and numbers == ["-1.5", "-2.0", "+0.1"]
-    (first, _) = ET.fromstring(MarkdownIt().enable("table").render(as_markdown(table))).iter("td")
+    (first, _) = ET.fromstring(f"<p>{MarkdownIt().enable('table').render(as_markdown(table))}</p>").iter("td")
     assert (first.text, len(first)) == (" ".join(text.split()), 0)
 
 
 def test_text_that_looks_like_a_figure_is_not_taken_for_one():
     table = Table("T", ["", "V"], [["a", "1 [2, 3]"], ["b", "-"], ["c", POINTS(None)]])
-    assert list(csv.reader(io.StringIO(as_csv(table))))[1:] == [["a", "1 [2, 3]"], ["b", "'-"], ["c", ""]]
+    assert [row[1] for row in csv.reader(io.StringIO(as_csv(table)))] == ["V", "1 [2, 3]", "'-", ""]
 
 
 def test_a_cell_stays_text_in_latex():
     table = Table("T", ["", "V %"], [[r"[x] \input{a} 5% & $_^^5c", POINTS(Estimate(0.01, (-0.02, 0.03)))]])
-    assert as_latex(table).splitlines()[4] == (
+    assert as_latex(table).splitlines()[5] == (
         r"{[x] \textbackslash{}input\{a\} 5\% \& \$\_\textasciicircum{}\textasciicircum{}5c}"
         r" & $+1.0\ [-2.0,\ +3.0]$ \\"
     )
+
+
+# What a reader met on runs that are not of the usual kind.
+
+
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    """Of 120 items `q1` to `q120`, the first calls twice before it is done, and the second is never sure."""
+    folder = tmp_path_factory.mktemp("long")
+    habits = HABITS | {"twice": Habit(HUNCH, FAIRLY_SURE, HUNCH, calls=2), "unsure": gaining(0.1)}
+    few = make_samples(folder, ["twice", "unsure", "ignores", *["never"] * 4])
+    items = [replace(few[index if index < 3 else 3 + index % 4], id=f"q{index + 1}") for index in range(120)]
+    with no_charts():
+        audit(Planted(habits), items, folder / "run", levels="policy,step", shuffle_options=False)
+    return folder / "run" / "report.html"
+
+
+def test_the_commonest_fault_says_of_what_and_names_the_waste_in_calibrated_rollouts(opened, long):
+    with opened(long, at="item=q2") as page:
+        said = page.inner_text("#next-step")
+        assert "fault of a whole rollout: 0.8 [" in said and "make 1 of the 2 wasted calls" in said
+        assert "never became sure of the right answer" in page.inner_text(".why")
+
+
+def test_a_downloaded_table_has_its_title_and_one_number_in_a_cell(opened, run):
+    with opened(run / "report.html") as page:
+        files = page.locator("a[download]").evaluate_all("(all) => all.map((a) => [a.download, a.href])")
+    contents = {name: unquote(url.partition(",")[2]) for name, url in files}
+    for name, content in contents.items():
+        for row in list(csv.reader(io.StringIO(content)))[1:] if name.endswith(".csv") else ():
+            assert not [cell for cell in row if re.fullmatch(r"[\d.]+(/|, )[\d.]+", cell)], name
+    for suffix in (".csv", ".md", ".tex"):
+        assert "Group shares at other thresholds, " in contents[f"group-shares-at-other-thresholds{suffix}"]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on the PATH")
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+@no_charts()
+def test_every_table_fits_an_article(tmp_path, packages):
+    audit(
+        Planted(),
+        [replace(s, category="relative_position") for s in make_samples(tmp_path, KINDS)],
+        tmp_path / "run",
+    )
+    files = export(tmp_path / "run") + export([tmp_path / "run"] * 2, tmp_path / "two")
+    body = "\n\n".join(path.read_text() for path in files if path.suffix == ".tex")
+    text = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}{body}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(text)
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and re.findall(r"Overfull \\hbox.*", done.stdout) == []
+
+
+def test_halves_round_up_in_tables_and_sentences_alike():
+    assert [percent(0.285), percent(0.8925), percent(0.9125), str(POINTS(0.965 - 0.8925))] == [
+        "28.5%",
+        "89.3%",
+        "91.3%",
+        "+7.3",
+    ]
+
+
+def test_every_active_filter_is_shown_and_can_be_removed(opened, run):
+    with opened(run / "report.html", at="only=wrong+in+the+direct+arm&group=calibrated") as page:
+        assert texts(page, "#active button") == ["wrong in the direct arm \u00d7", "Calibrated \u00d7"]
+        assert texts(page, "#list .note")[0] == "direct arm: A, wrong · tool arm: right"
+        page.click("#active button:has-text('Calibrated')")
+        assert listed(page) == [2, 3, 4, 5, 6] and page.input_value("[name=group]") == ""
+        page.click("#active button")
+        assert listed(page) == list(range(10)) and page.locator("#kind").is_hidden()
+        go(page, "call=saturated,+after+the+first")
+        assert "mean over rollouts" in page.inner_text("#notice")
+        assert {"Arm", "ATE", "HitMax", "Gold box", "Random crop"} <= {*texts(page, "dt")}
+        page.locator("details:has(pre)").evaluate_all("(all) => all.forEach((each) => each.remove())")
+        open_the_tables(page)
+        assert page.inner_text("body").lower().count("counterfactual") == 1  # in the definition
+
+
+def test_labels_keys_back_search_and_printing_do_what_a_reader_expects(opened, run, long):
+    with opened(run / "report.html") as page:
+        page.locator("#groups svg text", has_text="Mode 1").click(force=True)
+        expect(page.locator("#count")).to_contain_text("2 of 10 items: Mode 1")
+        assert page.locator("#groups a[href*=unscored]").count() == 0
+    with opened(long, at="item=q7") as page:
+        assert texts(page, "#list .id")[:11] == [f"q{number}" for number in range(1, 12)]
+        page.focus(".skip")
+        page.keyboard.press("Enter")
+        assert page.url.endswith("item=q7") and page.inner_text("#item .question .note") == "q7"
+        for item in ("q2", "q3"):
+            page.click(f"#list .id:text-is('{item}')")
+        page.keyboard.press("Tab")
+        expect(page.locator("#item")).to_be_focused()
+        page.keyboard.press("Shift+Tab")
+        assert page.inner_text(":focus .id") == "q3"
+        page.go_back()
+        expect(page.locator("#item .question .note")).to_have_text("q2")
+        page.fill("[name=search]", " q119")
+        assert texts(page, "#list .id") == ["q119"]
+        page.pdf()
+        assert page.locator("details:not([open]) table").count() == 0
+
+
+@pytest.mark.parametrize("width", [737, 1000])
+def test_two_rollouts_stand_side_by_side_under_their_headings(opened, comparison, width):
+    with opened(comparison, width, "search=keeps") as page:
+        before, after = (each.bounding_box() for each in page.locator(".rollouts > section").all())
+        assert before["y"] == after["y"] and before["x"] + before["width"] <= after["x"]
+        page.locator(".rollouts > section").first.locator(".step").last.scroll_into_view_if_needed()
+        expect(page.locator(".rollouts h4").first).to_be_in_viewport()
+
+
+def test_failed_items_and_mixed_kinds_are_on_the_cards(opened, awkward):
+    summary = json.loads((awkward / "summary.json").read_text())
+    low, high = map(GAP, summary["failures"]["ranges"]["step.mean_veg"])
+    calls = [summary[key]["calls"] for key in ("step", "step_free_text")]
+    with opened(awkward / "report.html") as page:
+        card = page.locator(".levels > div").last
+        assert f"anywhere from {low} to {high}" in card.inner_text() and card.locator(".value").count() == 2
+        assert f"Items with options, {calls[0]} of {sum(calls)} calls" in card.inner_text()
+        card.locator(".range a").first.click()
+        expect(page.locator("#failed")).to_be_in_viewport()
+        assert "item-1" in page.inner_text("#failed")
+        page.select_option("[name=reading]", "likelihood")
+        assert listed(page) == [0]
+
+
+@no_charts()
+def test_a_tools_input_its_text_and_its_error_are_told_apart(opened, tmp_path):
+    lines = [named("ocr", bbox_2d=AT_MARK, img_idx=0), named("broken", bbox_2d=AT_MARK, img_idx=0)]
+    tools = {"ocr": ocr, "broken": lambda crop: 1 / 0}
+    options = {"dialect": small_dialect(), "tools": tools, "levels": "step", "skip_check": True}
+    run_audit(Scholar(lines), make_samples(tmp_path, ["uses"]), tmp_path / "run", **options)
+    with opened(tmp_path / "run/report.html") as page:
+        assert texts(page, ".crops .real .note")[:2] == ["The tool\u2019s input:", "The model got:"]
+        assert page.inner_text("pre.error b") == "The error that the model got" and "Passed through" in texts(
+            page, "dt"
+        )
+
+
+@no_charts()
+def test_a_comparison_names_its_runs_its_differences_and_its_failed_checks(opened, tmp_path):
+    items = make_samples(tmp_path, ["uses"] * 6)
+    audit(Planted(), items, tmp_path / "base", levels="step")
+    audit(
+        Planted(HABITS | {"uses": HABITS["ignores"]}, jitter=1e-4),
+        items,
+        tmp_path / "worse",
+        levels="step",
+        crops="gold",
+    )
+    compare(tmp_path / "base", tmp_path / "worse", force=True, page=tmp_path / "page.html")
+    with opened(tmp_path / "page.html") as page:
+        assert page.title() == "Before and after: base and worse"
+        assert (
+            "crops (model, then gold)" in page.inner_text("header") and page.locator("#flips a").count() == 1
+        )
+        assert page.locator("td.fail").count() == 7
+        style = "(cell) => getComputedStyle(cell).backgroundColor"
+        assert page.locator("td.fail").first.evaluate(style) != page.locator("td.pass").first.evaluate(style)
+        assert texts(page, "tr:has(th:has-text('Readings predict')) td")[:2] == ["100.0", "100.0"]
+        assert "It must reach 75.0%" in page.inner_text("main")

@@ -104,7 +104,7 @@ _MODEL = _flag(
 _DATA = _flag(
     "data",
     "A file or folder of items, a hub id, or one of vstar, hrbench-4k, hrbench-8k, visualprobe, "
-    "mme-realworld-lite, zoombench and treebench.",
+    "mme-realworld-lite, zoombench, treebench, docvqa, textvqa and chartqa.",
     str,
     SOURCE,
     INDIRECT,

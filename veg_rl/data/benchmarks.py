@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from veg_rl.errors import InputError
+from veg_rl.metrics import Metric
 from veg_rl.nouns import Sample
 
 Results = Sequence[tuple[Sample, float]]
@@ -68,5 +69,9 @@ _SCORES: dict[str, Callable[[Results], dict[str, float]]] = {
     "mme-realworld-lite": _mme_realworld,
     "zoombench": _by_category,
     "treebench": _by_category,
+    "docvqa": _by_category,
+    "textvqa": _by_category,
+    "chartqa": _by_category,
 }
+METRIC_OF: dict[str | None, Metric] = {"docvqa": "anls", "textvqa": "vqa", "chartqa": "relaxed"}
 BENCHMARKS = tuple(_SCORES)

@@ -36,11 +36,13 @@ class Asked(NamedTuple):
     options: tuple[str, ...]
     answer: str
     other_answers: tuple[str, ...] = ()
+    votes: tuple[int, ...] = ()
 
 
 def read_question(row: Row, tally: Tally) -> Asked:
     prompt = text(without_placeholder(text(row.get("question"), "question")), "question")
-    (answer, *others), options, parts = accepted(row.get("answer")), _given_options(row), take_apart(prompt)
+    answer, *others = votes = accepted(row.get("answer"))
+    options, parts = _given_options(row), take_apart(prompt)
     if parts and options:
         written, given = list(map(_folded, filter(None, parts.options))), list(map(_folded, options.values()))
         if written == given:
@@ -57,7 +59,7 @@ def read_question(row: Row, tally: Tally) -> Asked:
     hint = f"{row.text('hint')}\n" if row.get("hint") else ""
     if not options:
         _check_free_text(row, answer)
-        return Asked(hint + prompt, (), answer, tuple(others))
+        return Asked(hint + prompt, (), answer, tuple(others), tuple(votes.values()) * (votes[answer] > 1))
     if not 2 <= len(options) <= 26:
         raise InputError("`options` must be a list of 2 to 26 texts")
     gold = list(options).index(letter := _by_index(row, answer, options) or _letter(answer, options))
@@ -71,12 +73,12 @@ def read_question(row: Row, tally: Tally) -> Asked:
     return Asked(hint + without_instruction(prompt), tuple(options.values()), ascii_uppercase[gold])
 
 
-def accepted(cell: object) -> list[str]:
-    """The answers in a cell. The one that most annotators gave comes first, and is the one that is read."""
+def accepted(cell: object) -> dict[str, int]:
+    """The answers in a cell, with how many annotators gave each. The commonest is first, and is read."""
     value = listed(cell) if isinstance(cell, str) and _QUOTED_LIST.fullmatch(cell) else cell
     entries = [entry for entry in value if not blank(entry)] or [None] if isinstance(value, list) else [value]
     counts = Counter(text(untagged(text(entry, "answer")), "answer") for entry in entries)
-    return [answer for answer, _ in counts.most_common()]
+    return dict(counts.most_common())
 
 
 def untagged(answer: str) -> str:

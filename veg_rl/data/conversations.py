@@ -37,6 +37,11 @@ def spelled_out(row: Row) -> Row:
         raise LeftOut("a conversation of several turns")
     if row.get("image") is None:
         implied |= _attached(row, column)
+    elif "image" not in implied and isinstance(images := listed(row.get("image")), list):
+        # ShareGPT and ms-swift list the images that the tool returned after the question's own.
+        asked, *later = ((text or "").count("<image>") for _, text in turns)
+        if asked and sum(later) and asked + sum(later) == len(images):
+            implied["image"] = images[:asked]
     try:
         image_cells(_with(row, implied, None))
     except Unusable as error:
@@ -73,7 +78,6 @@ def _messages(row: Row, column: str) -> list[Said]:
     except (TypeError, ValueError):
         raise InputError(f"`{column}` must be a list of messages, each with a `role` and `content`") from None
     for said in messages:
-        said.role = "assistant" if said.role == "function_call" else said.role
         if said.role not in ("system", "user", "assistant", "tool"):
             cause = f"the unknown role {said.role!r}" if said.role else "no `role`"
             raise InputError(f"`{column}` has a message with {cause}")

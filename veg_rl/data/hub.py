@@ -26,6 +26,7 @@ class Copy(NamedTuple):
     repository: str
     table: str  # a pattern for its file, or for the first of its shards
     split: str
+    config: str | None = None  # if the repository holds other benchmarks too
 
 
 # What a benchmark's name stands for.
@@ -45,6 +46,9 @@ OFFICIAL = (
     ),
     Copy("zoombench", "inclusionAI/ZoomBench", "data/test.parquet", "test"),
     Copy("treebench", "HaochenWang/TreeBench", "TreeBench.tsv", "train"),
+    Copy("docvqa", "lmms-lab/DocVQA", "DocVQA/validation-00000-of-*.parquet", "validation", "DocVQA"),
+    Copy("textvqa", "lmms-lab/textvqa", "data/validation-00000-of-*.parquet", "validation"),
+    Copy("chartqa", "lmms-lab/ChartQA", "data/test-00000-of-*.parquet", "test"),
 )
 OTHERS = (
     Copy("vstar", "lmms-lab/vstar-bench", "data/test-00000-of-*.parquet", "test"),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from veg_rl.errors import InputError
+from veg_rl.metrics import ANNOTATORS, Metric
 from veg_rl.nouns import Sample
 from veg_rl.seeds import seed_for
 
@@ -21,6 +22,18 @@ def check_samples(items: Iterable[object]) -> list[Sample]:
             )
         samples.append(item)
     return samples
+
+
+def with_metric(sample: Sample, metric: Metric | None) -> Sample:
+    """An option is right or wrong under any metric."""
+    if metric is None or not sample.free_text:
+        return sample
+    if metric == "vqa" and (count := len(sample.annotations)) < ANNOTATORS:
+        raise InputError(
+            f"the metric vqa needs every annotator's answer, at least {ANNOTATORS}, and {count} "
+            f"{'is' if count == 1 else 'are'} given; list them in `answers`, or use another metric"
+        )
+    return replace(sample, metric=metric)
 
 
 def beyond_one_image(sample: Sample) -> tuple[str | int, ...]:
@@ -44,6 +57,7 @@ def fingerprint(samples: Sequence[Sample]) -> str:
         + beyond_one_image(s)
         + ((s.need,) if s.need else ())
         + s.other_answers
+        + ((s.metric, s.votes) if s.metric else ())
         for s in samples
     )
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:32]
@@ -76,9 +90,9 @@ def as_row(sample: Sample, path_of: Callable[[str], str] = str) -> dict[str, Any
     images = {"frames": paths} if question.video else {"image": paths if len(paths) > 1 else paths[0]}
     # A bare letter could also be the text of another option.
     letter = f"({sample.answer})" if sample.answer in question.options else sample.answer
-    answer = letter if question.options else sample.answers if sample.other_answers else sample.answer
+    answer = sample.annotations if len(sample.annotations) > 1 else letter
     asked = {"question": question.text, "options": question.options, "answer": answer, "boxes": sample.boxes}
-    optional = ("need", "answer_boxes", "category", "subcategory", "cluster")
+    optional = ("need", "answer_boxes", "category", "subcategory", "cluster", "metric")
     own = {name: value for name in optional if (value := getattr(sample, name))}
     return {"id": sample.id, **images, **asked, **own} | (
         {"box_image": sample.box_image} if len(paths) > 1 else {}

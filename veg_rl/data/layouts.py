@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from veg_rl.data.benchmarks import VISUALPROBE_LEVELS, VSTAR_CATEGORIES
+from veg_rl.data.benchmarks import METRIC_OF, VISUALPROBE_LEVELS, VSTAR_CATEGORIES
 from veg_rl.data.formats import read_rows
 from veg_rl.data.image_cells import is_video
 from veg_rl.data.rows import File, Row, column_name, keyword, text
 from veg_rl.errors import InputError
 
 _VISUALPROBE = {f"visual_probe_{level}": level for level in VISUALPROBE_LEVELS}
+_VLMEVALKIT = re.compile(r"(docvqa|textvqa|chartqa)_(val|test)(_local)?", re.IGNORECASE)
 
 
 def recognise(row: Row) -> str | None:
@@ -34,7 +35,19 @@ def recognise(row: Row) -> str | None:
         return "zoombench"
     if _is_realworld(row) and re.search(r"(?i)realworld[-_]?lite", str(path)):
         return "mme-realworld-lite"
-    return None
+    return _text_benchmark(row)
+
+
+def _text_benchmark(row: Row) -> str | None:
+    """lmms-eval's copy of DocVQA, TextVQA or ChartQA by its columns, and VLMEvalKit's by its file's name."""
+    if row.has("questionid", "ucsf_document_id"):
+        return "docvqa"
+    if row.has("question_tokens", "flickr_original_url"):
+        return "textvqa"
+    if row.cells.get("type") in ("human_test", "augmented_test"):
+        return "chartqa"
+    named = row.has("index") and _VLMEVALKIT.fullmatch(row.file.stem)
+    return named[1].lower() if named else None
 
 
 def _is_vstar_list(row: Row) -> bool:
@@ -74,6 +87,12 @@ def table_rows(table: File) -> Iterator[Row]:
 def in_our_terms(row: Row) -> Row:
     """The row with what its layout implies spelled out, so that all copies of a benchmark agree."""
     cells = row.cells
+    if benchmark := _text_benchmark(row):  # free text: `B` may be read off a form
+        own: dict[str, object] = {"options": [], "metric": METRIC_OF[benchmark]}
+        own |= {"id": cells["questionid"]} if row.has("questionid") else {}
+        if kind := re.search("human|augmented", f"{cells.get('type')} {cells.get('split')}"):
+            own["category"] = kind[0]
+        return replace(row, cells=own | cells)
     if row.has("answer_choices", "task", "subtask"):
         category = "/".join(text(cells[column], column) for column in ("task", "subtask"))
         return replace(row, cells=cells | {"category": category, "subcategory": cells.get("category")})

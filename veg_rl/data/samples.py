@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -23,7 +24,7 @@ from veg_rl.data.conversations import spelled_out
 from veg_rl.data.formats import decoding_as, read_rows
 from veg_rl.data.hub import HubTable, find_tables
 from veg_rl.data.image_cells import image_cells, with_named_images
-from veg_rl.data.items import beyond_one_image
+from veg_rl.data.items import beyond_one_image, with_metric
 from veg_rl.data.layouts import box_file, in_our_terms, is_zoombench, recognise, table_rows
 from veg_rl.data.photos import Photos
 from veg_rl.data.rows import File, Row, folder_of, other_columns
@@ -32,10 +33,12 @@ from veg_rl.data.tally import LeftOut, Tally
 from veg_rl.data.training import is_training, read_training
 from veg_rl.errors import InputError
 from veg_rl.images import Box, Photo
+from veg_rl.metrics import METRICS
 from veg_rl.nouns import Need, Question, Sample
 from veg_rl.seeds import seed_for
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def load_samples(
@@ -118,13 +121,15 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
     for column in images.unread:
         tally.add(f"whose `{column}` is not shown, as it has an `image` too", row)
     first, *more = shown = photos.of(row, images.cells)
-    text, options, answer, others = asked or read_question(with_named_images(row, images, len(shown)), tally)
+    read = asked or read_question(with_named_images(row, images, len(shown)), tally)
+    text, options, answer, others, votes = read
     question = Question(first, text, options, tuple(more), video=images.video and bool(more))
     categories = row.text("category"), row.text("subcategory")
     columns, cluster = other_columns(row, images.columns, too_large), row.text("cluster")
     sample = Sample(
-        "", question, answer, (), *categories, columns, cluster, other_answers=others, need=_need(row)
+        "", question, answer, (), *categories, columns, cluster, other_answers=others, votes=votes
     )
+    sample = with_metric(replace(sample, need=_one_of(Need, row, "need")), _one_of(METRICS, row, "metric"))
     index = box_image(row, len(shown))
     if index is None and has_boxes(row):
         if not asked:
@@ -141,10 +146,10 @@ def _sample(row: Row, photos: Photos, tally: Tally, too_large: set[str]) -> Samp
     return replace(sample, id=row.text("id") or f"{derived:016x}")
 
 
-def _need(row: Row) -> Need | None:
+def _one_of(values: Iterable[T], row: Row, column: str) -> T | None:
     """A column of that name with other values is the user's own."""
-    written = str(row.cells.get("need") or "").strip().casefold()
-    return next((need for need in Need if need == written), None)
+    written = str(row.cells.get(column) or "").strip().casefold()
+    return next((value for value in values if value == written), None)
 
 
 def _boxes(row: Row, photo: Photo, image: File | None, tally: Tally) -> tuple[Box, ...]:

@@ -69,7 +69,7 @@ def _on_hub(repository: str, config: str | None, split: str | None) -> Source:
         if name.lower() == repository.lower() and split in (None, "train"):
             return Source(tables=tuple(HubTable(name, table) for table in tables))
     copies = [copy for copy in (*OFFICIAL, *OTHERS) if copy.repository.lower() == repository.lower()]
-    known = [copy for copy in copies if split in (None, copy.split)]
+    known = [copy for copy in copies if split in (None, copy.split) and copy.config in (None, config)]
     if len(known) == 1:
         return Source(known[0].benchmark, (HubTable(known[0].repository, known[0].table),))
     return Source(dataset=(repository, config, split))

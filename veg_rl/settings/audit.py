@@ -31,6 +31,7 @@ _DIALECTS = sorted(path.stem for path in (Path(__file__).parents[1] / "agent" / 
 
 Level = Literal["policy", "trajectory", "step"]
 Corruption = Literal["random_crop", "noise", "blank"]
+Control = Literal["no_image", "placeholder", "not_run"]
 Levels = Annotated[tuple[Level, ...], COMMAS, Field(min_length=1), Flag("NAME,NAME")]
 Corruptions = Annotated[tuple[Corruption, ...], COMMAS, Field(min_length=1), Flag("NAME,NAME")]
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -76,13 +77,18 @@ class FileSettings:
         str | Path | None, "Where image paths start. Default: the data file's folder.", DIR, INDIRECT
     ] = None
     encoding: Annotated[str | None, "Of text that is not Unicode, such as cp1252.", NAME, INDIRECT] = None
+    metric: Annotated[
+        Literal["anls", "vqa", "relaxed"] | None,
+        "Score free text as DocVQA, TextVQA or ChartQA does. Default: a benchmark's own.",
+        INDIRECT,
+    ] = None
 
 
 @dataclass(kw_only=True)
 class ItemSettings(FileSettings):
     limit: Annotated[Count | None, "Take only the first N items."] = None
     trajectories: Annotated[
-        str | Path | None, "Take these rollouts, recorded as OpenAI-style messages.", FILE, INDIRECT
+        str | Path | None, "Take these rollouts: OpenAI-style messages, or a trainer's log.", FILE, INDIRECT
     ] = None
 
 
@@ -178,6 +184,13 @@ class AuditSettings(Thresholds):
     corruptions: Annotated[Corruptions, "What replaces the crops at the trajectory level."] = get_args(
         Corruption
     )
+    controls: Annotated[
+        tuple[Control, ...],
+        COMMAS,
+        Field(exclude_if=lambda names: not names),
+        Flag("NAME,NAME"),
+        "Further arms: no_image, placeholder (a text in each crop's place), not_run (it cannot call).",
+    ] = ()
     crops: Annotated[Literal["model", "gold"], "gold makes the call at each item's boxes."] = "model"
     # The placebo needs two.
     counterfactuals: Annotated[int, Field(ge=2), "Random crops to compare each crop with."] = 3
@@ -189,10 +202,10 @@ class AuditSettings(Thresholds):
     ] = None
     seed: Annotated[int, "Of every random draw."] = 0
 
-    @field_validator("levels", "corruptions")
+    @field_validator("levels", "corruptions", "controls")
     @classmethod
     def _in_order(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        known = get_args(Level if info.field_name == "levels" else Corruption)
+        known = get_args({"levels": Level, "corruptions": Corruption}.get(str(info.field_name), Control))
         return tuple(name for name in known if name in names)
 
     @model_validator(mode="after")

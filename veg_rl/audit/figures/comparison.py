@@ -1,20 +1,24 @@
 """Before and after: did the model's use of its tool improve, or did only the measure move?"""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from statistics import NormalDist, fmean
-from typing import TypeVar
+from typing import Any, TypeVar, get_args
 
 from veg_rl.audit.figures.schema import CategoryChange, Change, Check, Comparison
 from veg_rl.audit.figures.stats import Estimate, Mean, Z, change_of_mean, difference, mean
-from veg_rl.audit.figures.trust import flaws_of
+from veg_rl.audit.figures.trust import flaws_of, readout_of
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
+from veg_rl.data.items import content_of
 from veg_rl.errors import InputError
 from veg_rl.nouns import Group, Sample
 from veg_rl.seeds import seed_for
+from veg_rl.settings.audit import Control, Corruption
 
 _POWER = NormalDist().inv_cdf(0.8)
 _MODES = (Group.MODE1, Group.MODE2)
@@ -24,11 +28,35 @@ _Pairs = Sequence[tuple[Diagnosis, Diagnosis]]
 
 
 def paired(before: Run, after: Run) -> list[tuple[Record, Record]]:
-    """The records of the items that both runs have finished."""
-    later = {_content(record.sample): record for record in after.records}
-    if not (pairs := [(old, later[key]) for old in before.records if (key := _content(old.sample)) in later]):
+    """The records of the items that both runs have finished.
+
+    With several seeds an item has several pairs, in which each of its records weighs the same. They lie in
+    one cluster, so the intervals count both the items and the seeds.
+    """
+    earlier, later = (_by_item(run, pooled=before.seeds + after.seeds > 2) for run in (before, after))
+    count = math.lcm(before.seeds, after.seeds)
+    pairs = [
+        pair
+        for key, own in earlier.items()
+        if key in later
+        for pair in islice(zip(cycle(own), cycle(later[key])), count)
+    ]
+    if not pairs:
         raise InputError(f"{before.folder} and {after.folder} have no finished item in common")
     return pairs
+
+
+def _by_item(run: Run, *, pooled: bool) -> dict[object, list[Record]]:
+    """Those that every seed has finished. Each seed may have shuffled the options in its own way."""
+    found: dict[object, list[Record]] = defaultdict(list)
+    for record in run.records:
+        sample = record.sample
+        found[(sample.id, content_of(sample)) if pooled else _content(sample)].append(record)
+    return {key: own for key, own in found.items() if len(own) == run.seeds}
+
+
+def items_in(pairs: Sequence[tuple[T, T]]) -> int:
+    return len({old.sample.id for old, _ in pairs})
 
 
 def compared(
@@ -75,19 +103,27 @@ def compared(
     seed = seed_for(before.manifest.settings.seed, "bootstrap")
     overall = _behaviour(pairs, seed)
     categories = sorted({old.sample.category for old, _ in pairs if old.sample.category})
-    corruptions = [arm for arm in records[0][0].arms if arm in records[0][1].arms.keys() - {"tool", "direct"}]
+    shared = records[0][0].arms.keys() & records[0][1].arms.keys()
+    corruptions, controls = ([arm for arm in get_args(of) if arm in shared] for of in (Corruption, Control))
     direct = [(old, new) for old, new in records if "direct" in old.arms.keys() & new.arms.keys()]
     moves = Counter((old.group, new.group) for old, new in pairs)
+    optional: dict[str, Any] = {
+        "seeds": (before.seeds, after.seeds) * (before.seeds + after.seeds > 2),
+        "controls": {arm: _change(records, partial(Record.correct, arm=arm)) for arm in controls},
+        "score": any(old.sample.metric for old, _ in records) and _change(records, lambda r: r.score("tool")),
+    }
     return Comparison(
+        **{name: value for name, value in optional.items() if value},
         format_version=FORMAT_VERSION,
         verdict="not_improved" if "fail" in results else "improved" if passed else "inconclusive",
         before=str(before.folder),
         after=str(after.folder),
-        n=len(pairs),
+        n=items_in(pairs),
         thresholds=thresholds,
         accuracy_margin=accuracy_margin,
         checks=checks,
         readout_ok=not kinds & {"readout", "pixels_ignored"},
+        readouts=(readout_of(before), readout_of(after)),
         failures_ok="failures" not in kinds,
         withheld=withheld,
         confidence_scale=scales.get(False),
@@ -114,7 +150,7 @@ def compared(
 def _behaviour(pairs: _Pairs, seed: int) -> CategoryChange:
     readings = sorted({old.reading for old, _ in pairs})
     return CategoryChange(
-        n=len(pairs),
+        n=items_in(pairs),
         accuracy=_change(pairs, lambda d: d.correct),
         calls=_change(pairs, lambda d: len(d.steps), partial(mean, seed=seed)),
         mean_veg={name: _veg_change([p for p in pairs if p[0].reading == name], seed) for name in readings},

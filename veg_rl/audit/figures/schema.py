@@ -41,6 +41,7 @@ class ArmFigures(Figures):
     unlocated_calls: int
     tool_errors: int = 0  # well-formed calls on which a user's function raised
     passed_through_calls: int = 0
+    score: Estimate = MISSING  # if the items have a metric
 
 
 class PolicyLevel(Figures):
@@ -49,6 +50,17 @@ class PolicyLevel(Figures):
     ate: Estimate
     won: Estimate = MISSING  # right only with the tool. The ATE is `won` minus `lost`
     lost: Estimate = MISSING
+    # If the items have a metric.
+    score_tool: Estimate = MISSING
+    score_direct: Estimate = MISSING
+    score_ate: Estimate = MISSING
+
+
+class ControlFigures(Figures):
+    acc: Estimate
+    ate: Estimate  # the control minus the tool arm
+    over_direct: Estimate
+    ate_forced: Estimate
 
 
 class TrajectoryLevel(Figures):
@@ -175,6 +187,7 @@ class WrongPriors(Part):
 class GroupFigures(Part, Habits):
     mean_delta: Estimate
     contribution: Estimate
+    wasted_calls: int = 0
 
 
 class Aim(Figures):
@@ -226,6 +239,8 @@ class Summary(Figures):
     wording: dict[str, str]
     crops: Literal["model", "gold"]
     recorded: bool
+    metric: str | None = None
+    seeds: int = 1  # with several, `n` and the other counts are of all their rollouts
     thresholds: Thresholds
     n: int
     errors: int
@@ -235,6 +250,7 @@ class Summary(Figures):
     arms: dict[str, ArmFigures]
     policy: PolicyLevel | None
     trajectory: dict[str, TrajectoryLevel] | None
+    controls: dict[str, ControlFigures] = {}
     step: StepLevel | None
     step_free_text: StepLevel | None
     groups: dict[str, GroupFigures] | None
@@ -250,6 +266,7 @@ class Summary(Figures):
     usual_place: UsualPlace | None = None
     adaptiveness: Adaptiveness | None = None
     categories: dict[str, Category]
+    training_steps: dict[str, Category] = {}  # of rollouts from a trainer's log
     benchmark: BenchmarkScores | None
     usage: dict[str, int | None] | None
     failures: FailedItems | None = None
@@ -286,10 +303,12 @@ class Comparison(Figures):
     before: str
     after: str
     n: int
+    seeds: tuple[int, int] = (1, 1)  # of each side
     thresholds: Thresholds
     accuracy_margin: float
     checks: dict[str, Check]
     readout_ok: bool
+    readouts: tuple[Readout, Readout] | None = None  # of each run
     failures_ok: bool = True
     withheld: list[str] = []  # the flaws of either run that allow no verdict
     confidence_scale: float | None
@@ -303,6 +322,8 @@ class Comparison(Figures):
     accuracy_direct: Change | None = None
     policy_ate: Change | None = None
     trajectory_ate: dict[str, Change] = {}  # for each corruption that both runs have
+    controls: dict[str, Change] = {}  # the accuracy of each control that both runs have
+    score: Change | None = None
     mean_veg: dict[str, Change] = {}  # by reading, each side over its own calls
     categories: dict[str, CategoryChange] = {}
     warnings: list[str]

@@ -42,6 +42,9 @@ class Estimate:
         """1 or -1 if the whole interval lies above or below 0. Otherwise 0."""
         return 0 if self.ci is None else (self.ci[0] > 0) - (self.ci[1] < 0)
 
+    def __neg__(self) -> "Estimate":
+        return Estimate(self.value and -self.value, self.ci and (-self.ci[1], -self.ci[0]))
+
     def named(self, name: str) -> dict[str, Any]:
         return {name: self.value, f"{name}_ci": list(self.ci) if self.ci else None}
 

@@ -138,6 +138,7 @@ def group_figures(pairs: _Pairs, group: Group, dialect: Dialect) -> GroupFigures
     return GroupFigures(
         **(dict(habits(members, dialect)) if pairs[0][0].own_calls else {}),
         count=len(members),
+        wasted_calls=sum(diagnosis.wasted for _, diagnosis in pairs if diagnosis.group is group),
         share=share((cluster, member) for cluster, member, _ in rows),
         mean_delta=difference((cluster, gain) for cluster, member, gain in rows if member),
         # Share times mean delta, as a mean over all items. So the contributions sum to the policy ATE.

@@ -1,7 +1,7 @@
 """From a run's records to its `Summary`."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from veg_rl.agent.dialect import Dialect
@@ -13,6 +13,7 @@ from veg_rl.audit.figures.schema import (
     ArmFigures,
     BenchmarkScores,
     Category,
+    ControlFigures,
     Guards,
     Part,
     PolicyLevel,
@@ -31,7 +32,6 @@ from veg_rl.audit.figures.steps import (
 from veg_rl.audit.figures.trust import failed_items, flaws_of
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.levels.counterfactuals import MAX_OVERLAP
-from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.audit.store.folder import FORMAT_VERSION, Run
 from veg_rl.data import benchmark_score
 from veg_rl.errors import InputError
@@ -56,6 +56,7 @@ def summarise(run: Run, thresholds: Thresholds) -> Summary:
     )
     readout = Readout.of(diagnoses, dialect.decoding.temperature)
     corruptions = settings.corruptions if "trajectory" in settings.levels else ()
+    parts = partial(_parts, records, thresholds if manifest.probed else None, dialect, bootstrap)
     summary = Summary(
         format_version=FORMAT_VERSION,
         model=manifest.model["name"],
@@ -87,13 +88,26 @@ def summarise(run: Run, thresholds: Thresholds) -> Summary:
         aim=aim(records, dialect),
         usual_place=usual_place(records),
         adaptiveness=adaptiveness(records),
-        categories=_categories(records, diagnoses, dialect, bootstrap),
+        categories=parts(lambda record: record.sample.category),
         benchmark=_benchmark(records, benchmark) if benchmark else None,
         usage=run.usage,
         flaws=flaws_of(run),
         warnings=[],
     )
-    return summary.model_copy(update={"failures": failed_items(run, summary)})
+    optional = {
+        "controls": {name: _control(records, name) for name in settings.controls},
+        "metric": " and ".join(sorted({r.sample.metric for r in records if r.sample.metric})),
+        "seeds": run.seeds > 1 and run.seeds,
+        "training_steps": parts(lambda record: record.training_step),
+    }
+    found = {name: value for name, value in optional.items() if value}
+    return summary.model_copy(update=found | {"failures": failed_items(run, summary)})
+
+
+def groups_by_seed(run: Run, thresholds: Thresholds, seeds: Sequence[int]) -> dict[str, list[str | None]]:
+    """Each item's group under each seed of a pooled run. It is None where the item failed."""
+    found = {(r.sample.id, r.seed): r.diagnosis(thresholds).group.value for r in run.records}
+    return {item: [found.get((item, seed)) for seed in seeds] for item, _ in found}
 
 
 def _tools(records: Sequence[Record], dialect: Dialect) -> list[str]:
@@ -107,9 +121,47 @@ def _accuracy(records: Sequence[Record], arm: str, *, forced: bool = False) -> E
     return share((r.cluster, r.correct(arm, forced=forced)) for r in records if arm in r.arms)
 
 
+def _score(records: Sequence[Record], arm: str) -> Estimate:
+    return share((record.cluster, record.score(arm)) for record in records if arm in record.arms)
+
+
+def _has_metric(records: Sequence[Record]) -> bool:
+    return any(record.sample.metric for record in records)
+
+
+def _effect(records: Sequence[Record], arm: str, against: str = "tool", *, forced: bool = False) -> Estimate:
+    return difference(
+        (r.cluster, r.correct(arm, forced=forced) - r.correct(against, forced=forced))
+        for r in records
+        if against in r.arms
+    )
+
+
+def _if_forced(records: Sequence[Record], estimate: Estimate, *arms: str) -> Estimate:
+    """Missing if a rollout at the limit could not be made to answer."""
+    results = (record.arms[name] for record in records for name in arms)
+    stuck = any(r.trajectory.ending is Ending.CALL_LIMIT and r.forced is None for r in results)
+    return MISSING if stuck else estimate
+
+
+def _control(records: Sequence[Record], arm: str) -> ControlFigures:
+    return ControlFigures(
+        acc=_accuracy(records, arm),
+        ate=_effect(records, arm),
+        over_direct=_effect(records, arm, "direct"),
+        ate_forced=_if_forced(records, _effect(records, arm, forced=True), arm, "tool"),
+    )
+
+
 def _policy(records: Sequence[Record]) -> PolicyLevel:
     gains = [(record.cluster, record.tool_gain) for record in records]
+    scores = {}
+    if _has_metric(records):
+        gained = ((r.cluster, r.score("tool") - r.score("direct")) for r in records if "direct" in r.arms)
+        scores = {f"score_{arm}": _score(records, arm) for arm in ("tool", "direct")}
+        scores["score_ate"] = difference(gained)
     return PolicyLevel(
+        **scores,
         acc_tool=_accuracy(records, "tool"),
         acc_direct=_accuracy(records, "direct"),
         ate=difference(gains),
@@ -120,19 +172,24 @@ def _policy(records: Sequence[Record]) -> PolicyLevel:
 
 def _benchmark(records: Sequence[Record], name: str) -> BenchmarkScores:
     arms = records[0].arms
-    scores = {arm: benchmark_score(name, [(r.sample, r.correct(arm)) for r in records]) for arm in arms}
+    scores = {arm: benchmark_score(name, [(r.sample, r.score(arm)) for r in records]) for arm in arms}
     return BenchmarkScores(name=name, scores=scores)
 
 
-def _categories(
-    records: Sequence[Record], diagnoses: Sequence[Diagnosis], dialect: Dialect, bootstrap: Mean
+def _parts(
+    records: Sequence[Record],
+    thresholds: Thresholds | None,
+    dialect: Dialect,
+    bootstrap: Mean,
+    key: Callable[[Record], str | int | None],
 ) -> dict[str, Category]:
-    def category(name: str) -> Category:
-        own = [record for record in records if record.sample.category == name]
-        probed = [diagnosis for diagnosis in diagnoses if diagnosis.sample.category == name]
+    """The figures of each category, or of each training step. Without `thresholds` there are no readings."""
+
+    def part(own: Sequence[Record]) -> Category:
+        policy, probed = _policy(own), [record.diagnosis(thresholds) for record in own if thresholds]
         members = {group.value: [(d.sample.unit, d.group is group) for d in probed] for group in Group}
         return Category(
-            **dict(_policy(own)),
+            **{name: getattr(policy, name) for name in policy.model_fields_set},
             n=len(own),
             mean_calls=bootstrap((r.cluster, len(r.arms["tool"].trajectory.calls)) for r in own),
             groups={
@@ -145,8 +202,11 @@ def _categories(
             adaptiveness=adaptiveness(own),
         )
 
-    names = sorted({record.sample.category for record in records if record.sample.category})
-    return {name: category(name) for name in names}
+    by_name = defaultdict(list)
+    for record in records:
+        if (name := key(record)) not in (None, ""):
+            by_name[name].append(record)
+    return {str(name): part(own) for name, own in sorted(by_name.items())}
 
 
 def _arm(records: Sequence[Record], arm: str, bootstrap: Mean) -> ArmFigures:
@@ -154,6 +214,7 @@ def _arm(records: Sequence[Record], arm: str, bootstrap: Mean) -> ArmFigures:
     endings = Counter(trajectory.ending for _, trajectory in trajectories)
     calls = [call for _, trajectory in trajectories for call in trajectory.calls]
     return ArmFigures(
+        **({"score": _score(records, arm)} if _has_metric(records) else {}),
         acc=_accuracy(records, arm),
         mean_calls=bootstrap((cluster, len(trajectory.calls)) for cluster, trajectory in trajectories),
         unparsed=share((cluster, each.ending is Ending.NO_ANSWER) for cluster, each in trajectories),
@@ -167,25 +228,14 @@ def _arm(records: Sequence[Record], arm: str, bootstrap: Mean) -> ArmFigures:
 
 
 def _corruption(records: Sequence[Record], arm: str) -> TrajectoryLevel:
-    def effect(forced: bool) -> Estimate:
-        return difference(
-            (r.cluster, r.correct(arm, forced=forced) - r.correct("tool", forced=forced)) for r in records
-        )
-
-    def if_forced(estimate: Estimate, *names: str) -> Estimate:
-        """Missing if a rollout at the limit could not be made to answer."""
-        results = (record.arms[name] for record in records for name in names)
-        stuck = any(r.trajectory.ending is Ending.CALL_LIMIT and r.forced is None for r in results)
-        return MISSING if stuck else estimate
-
     trajectories = [(record.cluster, record.arms[arm].trajectory) for record in records]
     kept = [_kept(call, r.sample.question) for r in records for call in r.arms[arm].trajectory.calls]
     return TrajectoryLevel(
         acc=_accuracy(records, arm),
-        ate=effect(forced=False),
+        ate=_effect(records, arm),
         hit_max=share((cluster, each.ending is Ending.CALL_LIMIT) for cluster, each in trajectories),
-        acc_forced=if_forced(_accuracy(records, arm, forced=True), arm),
-        ate_forced=if_forced(effect(forced=True), arm, "tool"),
+        acc_forced=_if_forced(records, _accuracy(records, arm, forced=True), arm),
+        ate_forced=_if_forced(records, _effect(records, arm, forced=True), arm, "tool"),
         forced_unparsed=sum(forced.answer is None for r in records if (forced := r.arms[arm].forced)),
         barely_changed_calls=sum(part > MAX_OVERLAP for part in kept),
     )

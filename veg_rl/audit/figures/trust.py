@@ -20,8 +20,6 @@ def flaws_of(run: Run) -> list[Flaw]:
     """They follow from the records alone, so a run from any release has them."""
     if not run.records:
         return []
-    manifest, thresholds = run.manifest, run.manifest.settings.thresholds
-    diagnoses = [record.diagnosis(thresholds) for record in run.records if manifest.probed]
     biased = "; ".join(_how_failures_differ(run))
     found = {
         "failures": [f"The items that failed differ from the rest ({biased})."] * bool(biased),
@@ -29,9 +27,15 @@ def flaws_of(run: Run) -> list[Flaw]:
         "one_letter": _one_letter(run),
         "chance": _at_chance(run),
         "pixels_ignored": pixels_ignored(run),
-        "readout": Readout.of(diagnoses, manifest.dialect.decoding.temperature).problems,
+        "readout": readout_of(run).problems,
     }
     return [Flaw.model_validate({"kind": kind, "why": why}) for kind, own in found.items() for why in own]
+
+
+def readout_of(run: Run) -> Readout:
+    manifest = run.manifest
+    diagnoses = [record.diagnosis(manifest.settings.thresholds) for record in run.records if manifest.probed]
+    return Readout.of(diagnoses, manifest.dialect.decoding.temperature)
 
 
 def _unfinished(run: Run) -> Iterator[str]:
@@ -100,8 +104,10 @@ def failed_items(run: Run, summary: Summary) -> FailedItems | None:
     for name, arm in (summary.trajectory or {}).items():
         ranges[f"trajectory.{name}.ate"] = between(arm.ate, -1, 1)
     ranges["mean_calls"] = between(summary.mean_calls, 0, limit)
-    if (step := summary.step) and step.scored:
-        ranges["step.mean_veg"] = between(step.mean_veg, -_MAX_VEG, _MAX_VEG, step.scored, failed * limit)
+    for step, key in zip(summary.step_levels, ("step", "step_free_text"), strict=False):
+        unknown = limit * sum(r.sample.free_text == (step.reading == "likelihood") for r in run.failures)
+        if step.scored:
+            ranges[f"{key}.mean_veg"] = between(step.mean_veg, -_MAX_VEG, _MAX_VEG, step.scored, unknown)
     for name, group in (summary.groups or {}).items():
         ranges[f"groups.{name}.share"] = between(group.share, 0, 1)
     return FailedItems(count=failed, differences=list(_how_failures_differ(run)), ranges=ranges)

@@ -8,6 +8,7 @@ from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import as_answers
 from veg_rl.agent.rollout import always, calls_at, observed, rollout
 from veg_rl.agent.tasks import Task, ask, together
+from veg_rl.audit.levels.controls import with_placeholders, without_image, without_running
 from veg_rl.audit.levels.counterfactuals import corrupting, look_alike
 from veg_rl.audit.levels.probe import Evidence, Probe, guess
 from veg_rl.audit.levels.search import Search
@@ -33,7 +34,7 @@ class Record:
     """One line of records.jsonl. An item that failed has an error, and is in no figure."""
 
     sample: Sample
-    arms: dict[str, Arm] = field(default_factory=dict)  # `tool`, `direct`, and one for each corruption
+    arms: dict[str, Arm] = field(default_factory=dict)  # `tool`, `direct`, each corruption and each control
     error: str | None = None  # if only the judge failed, the arms are kept
     verdicts: dict[str, bool] = field(default_factory=dict)  # a judge's, on answers that no rule accepts
     # For a failed item: the arms whose rollouts failed, and the calls that the tool arm had made.
@@ -41,6 +42,12 @@ class Record:
     calls_made: int | None = None
     own_calls: bool = True  # False with gold crops; comes from the run's settings, and is not stored
     search: Search | None = None  # in a survey, which has no arms
+    training_step: int | None = None  # of a rollout from a trainer's log
+    seed: int | None = None  # among the records of several seeds; not stored
+
+    @property
+    def name(self) -> str:
+        return self.sample.id + ("" if self.seed is None else f", seed {self.seed}")
 
     @property
     def image(self) -> str:
@@ -64,6 +71,11 @@ class Record:
             return int(result.grades[-1 if forced else 0])
         final = result.forced if forced and result.forced else result.trajectory
         return int(self.sample.solved_by(final, self.accepted))
+
+    def score(self, arm: str) -> float:
+        """By the item's metric. Without one, an answer is right or wrong."""
+        score = self.sample.score(self.arms[arm].trajectory)
+        return self.correct(arm) if score is None else score
 
     def diagnosis(self, thresholds: Thresholds, logit_scale: float = 1) -> Diagnosis:
         tool = self.arms["tool"]
@@ -122,36 +134,45 @@ def audit_item(
         yield from ()
         return gold_crops
 
-    def direct() -> Task[Arm]:
-        hook = partial(before_turn, "direct")
-        trajectory = yield from rollout(dialect, question, seed("direct"), tool=False, must_answer=hook)
-        rolled_out.add("direct")
+    def without_calls(arm: str) -> Task[Arm]:
+        hook = partial(before_turn, arm)
+        if arm == "not_run":
+            trajectory = yield from without_running(dialect, question, seed("tool"), hook)
+        else:
+            own = without_image(dialect) if arm == "no_image" else dialect
+            trajectory = yield from rollout(own, question, seed("direct"), tool=False, must_answer=hook)
+        rolled_out.add(arm)
         return Arm(trajectory)
 
-    def with_tool(corruption: Corruption | None) -> Task[Arm]:
+    def with_tool(arm: str, corruption: Corruption | None = None) -> Task[Arm]:
+        own = with_placeholders(dialect) if arm == "placeholder" else dialect
         intervene = corrupting(corruption, seed(corruption), dialect, question) if corruption else None
         boxes = sample.boxes if gold_crops else ()
         start = calls_at(dialect, question, boxes, intervene, tool=gold_tool(dialect), image=sample.box_image)
         start = yield from observed(dialect, start, 0)
-        hook = partial(before_turn, corruption or "tool")
+        hook = partial(before_turn, arm)
         # These arms share their sampling seed, so they diverge only when their observations differ.
         trajectory = yield from rollout(
-            dialect, question, seed("tool"), start=start, intervene=intervene, must_answer=hook
+            own, question, seed("tool"), start=start, intervene=intervene, must_answer=hook
         )
         forced = evidence = None
-        if trajectory.ending is Ending.CALL_LIMIT and "trajectory" in settings.levels and can_force:
+        wanted = "trajectory" in settings.levels or "placeholder" in settings.controls
+        if trajectory.ending is Ending.CALL_LIMIT and wanted and can_force:
             at_limit = trajectory.until(trajectory.seen)
-            forced = yield from rollout(dialect, question, seed("tool"), start=at_limit, must_answer=always)
-        rolled_out.add(corruption or "tool")
-        if corruption is None and "step" in settings.levels:
+            forced = yield from rollout(own, question, seed("tool"), start=at_limit, must_answer=always)
+        rolled_out.add(arm)
+        if arm == "tool" and "step" in settings.levels:
             evidence = yield from gather_evidence(dialect, sample, trajectory, settings, exact=exact)
         return Arm(trajectory, forced, evidence)
 
-    tasks = {"tool": with_tool(None)}
+    tasks = {"tool": with_tool("tool")}
     if "policy" in settings.levels:
-        tasks["direct"] = direct()
+        tasks["direct"] = without_calls("direct")
     if "trajectory" in settings.levels:
-        tasks |= {corruption: with_tool(corruption) for corruption in settings.corruptions}
+        tasks |= {corruption: with_tool(corruption, corruption) for corruption in settings.corruptions}
+    tasks |= {
+        arm: with_tool(arm) if arm == "placeholder" else without_calls(arm) for arm in settings.controls
+    }
     # The other arms go on after one has failed, to show whether failures strike some arms only.
     results = yield from together(map(_or_error, tasks.values()))
     arms = {name: arm for name, arm in zip(tasks, results, strict=True) if isinstance(arm, Arm)}

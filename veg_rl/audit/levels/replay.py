@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from veg_rl.agent.answers import states_answer
 from veg_rl.agent.calls import find_calls, first_call_offset, read_name
@@ -39,6 +39,7 @@ class Recording:
     said: tuple[tuple[Said, ...], ...]  # the assistant's messages in each turn
     results: tuple[tuple[str, ...], ...]  # the messages that followed each turn; the last turn may have none
     shows_images: bool = True  # False if no result in the file has an image, so image counts prove nothing
+    step: int | None = None  # of the training whose log it is from
 
     def turns(self, markup: Markup) -> tuple[tuple[str, str | None], ...]:
         """The text that the model wrote in each turn, and any result."""
@@ -49,8 +50,15 @@ class Recording:
             calls = [c.text(markup) for c in said.tool_calls if not c.is_written_in(said.text, markup)]
             return "\n".join(filter(None, [text, *calls]))
 
-        texts = ("\n".join(map(written, messages)) for messages in self.said)
-        return tuple(zip_longest(texts, map("\n".join, self.results)))
+        def joined(messages: Sequence[Said]) -> str:
+            """Some logs give a turn's reasoning, its text and each call a message of its own."""
+            text = ""
+            for before, said in pairwise([Said(), *messages]):
+                runs_on = text.endswith("\n") or (not (before.text or before.tool_calls) and said.text)
+                text += "\n" * bool(text and not runs_on) + written(said)
+            return text
+
+        return tuple(zip_longest(map(joined, self.said), map("\n".join, self.results)))
 
 
 def replay_item(
@@ -64,7 +72,7 @@ def replay_item(
     except BackendError as error:
         calls = sum(len(find_calls(dialect, text)[:1]) for text, _ in recording.turns(dialect.markup))
         return Record(sample, error=str(error), calls_made=len(trajectory.calls) if trajectory else calls)
-    return Record(sample, {"tool": Arm(trajectory, evidence=evidence)})
+    return Record(sample, {"tool": Arm(trajectory, evidence=evidence)}, training_step=recording.step)
 
 
 def replayed(dialect: Dialect, recording: Recording, seed: int) -> Task[tuple[Dialect, Trajectory]]:

@@ -167,6 +167,8 @@ class Diagnosis:
         if self.poer:
             return Group.MODE2, helped + "but it called again when it knew the answer."
         why = helped + "and it made no call once it knew the answer."
+        if not any(self.saturated):
+            why = helped + "and it stopped, though it never became sure of the right answer."
         return Group.CALIBRATED, why + ("" if self.correct else " Its answer is wrong all the same.")
 
 

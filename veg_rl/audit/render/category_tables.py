@@ -28,6 +28,11 @@ def of_one_run(categories: Mapping[str, Category]) -> list[Table]:
     return _tables(["Category"], lines)
 
 
+def over_training(steps: Mapping[str, Category]) -> list[Table]:
+    lines = [_Line([step], own.n, category_levels(own)) for step, own in steps.items()]
+    return _tables(["Step"], lines, by="training step")
+
+
 def of_two_runs(categories: Mapping[str, CategoryChange]) -> list[Table]:
     lines = []
     for name, own in categories.items():
@@ -49,7 +54,7 @@ def of_many_runs(runs: Sequence[ComparedRun]) -> list[Table]:
     return _tables(["Category", "Run"], lines)
 
 
-def _tables(labels: list[str], lines: Sequence[_Line]) -> list[Table]:
+def _tables(labels: list[str], lines: Sequence[_Line], by: str = "category") -> list[Table]:
     def table(title: str, offered: tuple[str, ...], note: str) -> Table:
         keys = worth_showing(offered, [line.figures for line in lines])
         header = [*labels, "Items", *(FIGURES[key].heading for key in keys)]
@@ -60,8 +65,8 @@ def _tables(labels: list[str], lines: Sequence[_Line]) -> list[Table]:
     if not lines:
         return []
     return [
-        table("VEG by category", OVERALL, "Mean VEG is over calls. With few calls, its interval is rough."),
-        table("Groups by category", tuple(SHORT_NAMES), "Shares of the category's rollouts."),
+        table(f"VEG by {by}", OVERALL, "Mean VEG is over calls. With few calls, its interval is rough."),
+        table(f"Groups by {by}", tuple(SHORT_NAMES), f"Shares of the {by}'s rollouts."),
     ]
 
 

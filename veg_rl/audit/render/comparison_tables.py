@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from veg_rl.audit.figures.readout import MIN_AGREEMENT, MIN_IN_REACH, MIN_MASS
 from veg_rl.audit.figures.schema import Change, Comparison, ManyRuns
 from veg_rl.audit.figures.stats import MISSING, Estimate
 from veg_rl.audit.render import category_tables
@@ -31,6 +32,7 @@ from veg_rl.audit.render.tables import (
     blocks,
     counted,
     paragraphs,
+    percent,
 )
 
 _ABREAST = 4  # more runs than this do not fit across a terminal
@@ -48,14 +50,40 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
         behaviour.append(row("Accuracy with no tool, %", comparison.accuracy_direct))
         behaviour.append(row("What the tool adds, points", comparison.policy_ate, POINTS))
     checks = [[*row(CHECK_NAMES[name], check), check.result] for name, check in comparison.checks.items()]
-    readout = "pass" if comparison.readout_ok else "fail"
-    checks.append([READOUT_CHECK, "", "", "", readout])
+    behaviour += (row(FIGURES[arm].heading, own) for arm, own in comparison.controls.items())
+    behaviour += [row(FIGURES["score"].heading, comparison.score)] if comparison.score else []
+    *figures, rule = _readout(comparison)
+    checks.append([READOUT_CHECK, *figures, "", "pass" if comparison.readout_ok else "fail"])
     header = ["", "Before", "After", "Change [95% interval]"]
+    in_points = "A change of a rate is in points."
     return [
         *category_tables.of_two_runs(comparison.categories),
-        Table(f"Behaviour on {counted(comparison.n, 'item')}", header, behaviour, stem="behaviour"),
-        Table("Checks, in %", [*header, "Result"], checks, stem="checks"),
+        Table(
+            f"Behaviour on {counted(comparison.n, 'item')}", header, behaviour, in_points, stem="behaviour"
+        ),
+        Table("Checks, in %", [*header, "Result"], checks, rule, stem="checks"),
     ]
+
+
+def _readout(comparison: Comparison) -> tuple[Cell, Cell, str]:
+    """Each run's figure in the check of the readings, and what it must reach."""
+    if not (readouts := comparison.readouts):
+        return "", "", ""
+    before, after = readouts
+    if before.expected_agreement and after.expected_agreement:
+        least = dict.fromkeys(percent(MIN_AGREEMENT * (own.expected_agreement or 0)) for own in readouts)
+        masses = " and ".join(percent(own.mass) for own in readouts)
+        rule = (
+            "The last row is how often the last reading's likeliest option is the model's answer. It must "
+            f"reach {' and '.join(least)}. The probability on the options' letters is {masses}, and must "
+            f"reach {percent(MIN_MASS)}."
+        )
+        return RATE(before.agreement), RATE(after.agreement), rule
+    rule = (
+        "The last row is the share of free-text items whose gold text gets likely enough for a VEG to count. "
+        f"It must reach {percent(MIN_IN_REACH)}, and is not checked with fewer than ten items."
+    )
+    return RATE(before.text_in_reach), RATE(after.text_in_reach), rule
 
 
 def format_comparison(comparison: Mapping[str, Any]) -> str:
@@ -81,8 +109,9 @@ def attribution(comparison: Comparison) -> list[str]:
 def conclusion(comparison: Comparison) -> str:
     if (detectable := comparison.smallest_detectable_change) is None:
         return "With one image or cluster there are no intervals, so no change could be detected."
-    margin = 100 * comparison.accuracy_margin
-    return (
+    margin, (before, after) = 100 * comparison.accuracy_margin, comparison.seeds
+    pooled = f"Each item counts as its mean over {counted(before, 'seed')} before and {after} after. "
+    return pooled * (before + after > 2) + (
         f"These items can detect a change of about {RATE(detectable)} points in a group's share. The "
         f"accuracy check passes if its interval rules out a loss of more than {counted(margin, 'point')}."
     )
@@ -91,7 +120,8 @@ def conclusion(comparison: Comparison) -> str:
 def verdict_in_words(comparison: Comparison) -> str:
     checks, verdict = comparison.checks, comparison.verdict.replace("_", " ").capitalize()
     calibrated, accuracy = (
-        f"from {checks[name].before:.0%} to {checks[name].after:.0%}" for name in ("calibrated", "accuracy")
+        f"from {percent(checks[name].before)} to {percent(checks[name].after)}"
+        for name in ("calibrated", "accuracy")
     )
     sentence = f"{verdict}: the Calibrated share went {calibrated}, and accuracy {accuracy}."
     if not comparison.failures_ok:
@@ -100,8 +130,13 @@ def verdict_in_words(comparison: Comparison) -> str:
         return f"{sentence} The readings do not predict the model's answers, so the groups cannot be trusted."
     if comparison.withheld:
         return f"{sentence} No verdict is given. {comparison.withheld[0]}"
-    unmet = [CHECK_NAMES[name] for name, check in checks.items() if check.result != "pass"]
-    return f'{sentence} The check "{unmet[0]}" did not pass.' if unmet else sentence
+    failed, unclear = (
+        [name for name in checks if checks[name].result == kind] for kind in ("fail", "unclear")
+    )
+    if len(unmet := failed + unclear) == 1:
+        return f'{sentence} The check "{CHECK_NAMES[unmet[0]]}" did not pass.'
+    counts = [f"{len(own)} {did}" for own, did in ((failed, "failed"), (unclear, "stayed unclear")) if own]
+    return sentence + f" Of {len(checks)} checks, {' and '.join(counts)}." * bool(unmet)
 
 
 def many_tables(many: ManyRuns) -> list[Table]:
@@ -134,7 +169,7 @@ def _comparison(many: ManyRuns) -> Table:
     for key in worth_showing(tuple(shown_in(In.RUNS)), own):
         named = FIGURES[key]
         rows.append([named.heading, *(named.level(each.get(key)) for each in own)])
-        rows.append([f"{named.name}, change", "", *(named.change(each.get(key)) for each in moved)])
+        rows.append([named.change_heading, "", *(named.change(each.get(key)) for each in moved)])
     return Table("Comparison", ["", *(run.name for run in many.runs)], rows)
 
 
@@ -156,7 +191,7 @@ def _changes(many: ManyRuns) -> Table:
         [name, *(FIGURES[key].change(moved[name][key]) for key in keys), _verdict(comparison)]
         for name, comparison in many.against_first.items()
     ]
-    return Table("Changes", ["", *(f"{FIGURES[key].name}, change" for key in keys), "Verdict"], rows)
+    return Table("Changes", ["", *(FIGURES[key].change_heading for key in keys), "Verdict"], rows)
 
 
 def _checks(many: ManyRuns) -> Table:

@@ -6,12 +6,13 @@ from typing import Any
 
 from veg_rl.audit.figures.schema import GroupFigures, Guards, PolicyLevel, StepLevel, Summary, TrajectoryLevel
 from veg_rl.audit.render.summary_tables import summary_tables, sweep_table
-from veg_rl.audit.render.tables import GAP, POINTS, RATE, SHORT_NAMES, blocks, counted, paragraphs
+from veg_rl.audit.render.tables import GAP, POINTS, RATE, SHORT_NAMES, blocks, counted, paragraphs, percent
 from veg_rl.audit.render.warnings import bias_warning
 
 _REPLACEMENTS = {"random_crop": "a random crop", "noise": "noise", "blank": "a blank"}
 _EFFECTS = {1: "raises", -1: "lowers", 0: "has no clear effect on"}
 _AGAINST = {1: "beats", -1: "is worse than", 0: "is not seen to beat"}
+KINDS = {"gap": "items with options", "likelihood": "free-text items"}  # by their reading
 _MOSTLY = 0.7  # the least share, by its interval, of first crops at one place
 _NEVER_CALLED = (
     "The model never called the tool. If it was trained to, check the dialect. Otherwise teach it with "
@@ -69,9 +70,10 @@ def format_summary(summary: Mapping[str, Any], *, tables: bool = True, sweep: bo
 
 def _findings(summary: Summary) -> list[str]:
     """A sentence for each level that ran. None claims a direction that its interval does not."""
-    found = [policy(summary), trajectory(summary), *map(evidence, summary.step_levels), _behaviour(summary)]
-    found += [*looking(summary), next_step(summary)]
-    return list(filter(None, found if summary.mean_calls.value else [found[0], _NEVER_CALLED]))
+    found = [policy(summary), trajectory(summary), *evidence(summary), _behaviour(summary)]
+    found += [*controls(summary), *looking(summary), next_step(summary)]
+    without_calls = [found[0], *controls(summary), _NEVER_CALLED]
+    return list(filter(None, found if summary.mean_calls.value else without_calls))
 
 
 def headline(summary: Summary) -> str:
@@ -90,7 +92,7 @@ def _headline(summary: Summary) -> str:
         parts.append(_of_the_groups(summary, summary.groups, summary.guards))
     elif summary.trajectory:
         parts.append(_of_the_pixels(summary, *next(iter(summary.trajectory.items()))))
-    sentence = ", and ".join(parts) or f"accuracy with the tool is {summary.arms['tool'].acc.value:.1%}"
+    sentence = ", and ".join(parts) or f"accuracy with the tool is {percent(summary.arms['tool'].acc)}"
     return f"{_capital(sentence)}."
 
 
@@ -101,22 +103,22 @@ def _trusts_readings(summary: Summary) -> bool:
 
 def _of_the_groups(summary: Summary, groups: Mapping[str, GroupFigures], guards: Guards) -> str:
     """The largest group, and Calibrated. If those are one, Mode 1 is the other."""
-    chance = guards.placebo.calibrated.value
+    chance = percent(guards.placebo.calibrated)
     does = {
         "no_call": "never call the tool",
         "mode1": _mode1(summary),
         "mode2": "get a useful crop but do not stop in time",
-        "calibrated": f"get a crop that beats a random one and stop in time ({chance:.0%} would by chance)",
+        "calibrated": f"get a crop that beats a random one and stop in time ({chance} would by chance)",
         "unscored": "could not be scored",
     }
     largest, second, *_ = sorted(groups, key=lambda name: -groups[name].count)
     others = ["mode1" if largest == "calibrated" else "calibrated"]
     others += ["unscored"] * (largest != "unscored" and groups["unscored"].count > 0)
-    rest = " and ".join(f"{groups[name].share.value:.0%} {does[name]}" for name in others)
+    rest = " and ".join(f"{percent(groups[name].share)} {does[name]}" for name in others)
     tied = groups[largest].count == groups[second].count
     return (
         f"{'no group is larger than' if tied else 'the largest group is'} {SHORT_NAMES[largest]}: "
-        f"{groups[largest].share.value:.0%} of rollouts {does[largest]}, while {rest}"
+        f"{percent(groups[largest].share)} of rollouts {does[largest]}, while {rest}"
     )
 
 
@@ -124,9 +126,29 @@ def policy(summary: Summary) -> str | None:
     if not (level := summary.policy):
         return None
     return (
-        f"{_capital(_of_the_tool(summary, level))}: {level.acc_tool.value:.1%} with it, "
-        f"{level.acc_direct.value:.1%} without ({POINTS(level.ate)} points)."
-    )
+        f"{_capital(_of_the_tool(summary, level))}: {percent(level.acc_tool)} with it, "
+        f"{percent(level.acc_direct)} without ({POINTS(level.ate)} points)."
+    ) + (
+        f" The score by {summary.metric} is {percent(level.score_tool)} with it and "
+        f"{percent(level.score_direct)} without ({POINTS(level.score_ate)} points)."
+    ) * bool(summary.metric)
+
+
+def controls(summary: Summary) -> list[str]:
+    found = []
+    if own := summary.controls.get("no_image"):
+        found.append(f"With no image, {RATE(own.acc)}% of answers are right from the question alone.")
+    if own := summary.controls.get("placeholder"):
+        forced = f", and {POINTS(own.ate_forced)} if it must answer at the call limit"
+        found.append(
+            f"Returning a short text in place of each result {_EFFECTS[own.ate.direction]} accuracy "
+            f"({POINTS(own.ate)} points{forced * (own.ate_forced.value not in (None, own.ate.value))})."
+        )
+    if own := summary.controls.get("not_run"):
+        used = f"Using the tool, over only being offered it, changes accuracy by {POINTS(-own.ate)} points."
+        offered = f" Being offered it changes accuracy by {POINTS(own.over_direct)} points."
+        found.append(used + offered * bool(summary.policy))
+    return found
 
 
 def trajectory(summary: Summary) -> str | None:
@@ -136,17 +158,30 @@ def trajectory(summary: Summary) -> str | None:
     return f"{_capital(_of_the_pixels(summary, name, arm))} ({POINTS(arm.ate)} points)."
 
 
-def evidence(step: StepLevel) -> str:
+def evidence(summary: Summary) -> list[str]:
+    """Gaps and likelihoods cannot be averaged together, so each kind of item has its own sentence."""
+    levels = summary.step_levels
+    calls = sum(step.calls for step in levels)
+    return [
+        f"{KINDS[step.reading].capitalize()}, {step.calls} of {counted(calls, 'call')}. " * (len(levels) > 1)
+        + _evidence(step)
+        for step in levels
+    ]
+
+
+def _evidence(step: StepLevel) -> str:
+    if not step.calls:
+        return "The model made no call."
     if not step.scored:
-        tools = "its tool has" if step.calls == 1 else "their tools have"
-        why = f"{tools} no counterfactual" if step.passed_through == step.calls > 0 else None
+        tools = "its tool takes" if step.calls == 1 else "their tools take"
+        why = f"{tools} no region" if step.passed_through == step.calls > 0 else None
         none = "The only call has no" if step.calls == 1 else f"None of the {step.calls} calls has a"
         return f"{none} VEG: {why or 'no crop could be swapped and read'}."
     measure = "the right answer's lead" if step.reading == "gap" else "the gold text's likelihood"
     return (
         f"Against a random crop, the real one {_EFFECTS[step.mean_veg.direction]} {measure}: "
         f"mean VEG is {GAP(step.mean_veg)} over {counted(step.scored, 'call')}. "
-        f"{step.saturated.value:.0%} of calls came when the model already knew the answer."
+        f"{percent(step.saturated)} of calls came when the model already knew the answer."
     )
 
 
@@ -161,14 +196,14 @@ def looking(summary: Summary) -> list[str]:
         )
     if summary.aim and (aim := summary.aim.fixed):
         found.append(
-            f"Its aim {_AGAINST[aim.lead.direction]} the best fixed crop: {aim.first_crop_hits.value:.1%} of "
-            f"first crops show the answer, against {aim.fixed_crop_hits.value:.1%} "
+            f"Its aim {_AGAINST[aim.lead.direction]} the best fixed crop: {percent(aim.first_crop_hits)} of "
+            f"first crops show the answer, against {percent(aim.fixed_crop_hits)} "
             f"({POINTS(aim.lead)} points)."
         )
     if (when := summary.adaptiveness) and when.score.value is not None:
         found.append(
             f"Its adaptiveness is {RATE(when.score)}, where chance is 50: it makes no call on "
-            f"{when.no_call.value:.1%} of items that need none, and calls on {when.call.value:.1%} of those "
+            f"{percent(when.no_call)} of items that need none, and calls on {percent(when.call)} of those "
             "that need a crop."
         )
     return found
@@ -185,22 +220,28 @@ def next_step(summary: Summary) -> str | None:
         parts = {name: part for name, part in parts.items() if name in ("unused", "no_result")}
     name = max(parts, key=lambda name: parts[name].count)
     what, advice = _ADVICE[name]
-    return (
-        f"The largest cause: {RATE(parts[name].share)}% of rollouts {what}. {advice}"
-        if parts[name].count
-        else None
-    )
+    found = [
+        f"The commonest fault of a whole rollout: {RATE(parts[name].share)}% of rollouts {what}. {advice}"
+    ] * bool(parts[name].count)
+    wasted, unseen = sum(g.wasted_calls for g in summary.groups.values()), summary.groups["calibrated"]
+    if unseen.wasted_calls and summary.crops == "model":
+        found.append(
+            f"Calibrated rollouts make {unseen.wasted_calls} of the {counted(wasted, 'wasted call')}, which "
+            "their group does not count against them."
+        )
+    return " ".join(found) or None
 
 
 def scope(summary: Summary) -> str:
     origins = sorted({re.sub(r" \S+:\S+$", "", origin) for origin in summary.wording.values()})
     prompts = f"prompts from {', '.join(origins)}" if origins else "the prompts that its file holds"
     facts = [
-        f"Items: {summary.n}. Images: {summary.images}.",
+        f"{'Rollouts' if summary.training_steps else 'Items'}: {summary.n}. Images: {summary.images}.",
         f"Clusters: {summary.clusters}." if summary.clusters not in (None, summary.images) else "",
         f"Dialect: {summary.dialect}, with {prompts}.",
         "Calls were made at the gold boxes." if summary.crops == "gold" else "",
         "The rollouts were recorded elsewhere." if summary.recorded else "",
+        "This one model gave the readings of every training step." if summary.training_steps else "",
         "Brackets are 95% intervals.",
     ]
     return " ".join(filter(None, facts))
@@ -212,9 +253,7 @@ def _of_the_tool(summary: Summary, level: PolicyLevel) -> str:
 
 
 def _of_the_pixels(summary: Summary, name: str, arm: TrajectoryLevel) -> str:
-    kept = ", while tools with no counterfactual work as before," * bool(
-        summary.arms[name].passed_through_calls
-    )
+    kept = ", while tools that take no region work as before," * bool(summary.arms[name].passed_through_calls)
     return f"replacing each crop with {_REPLACEMENTS[name]}{kept} {_EFFECTS[arm.ate.direction]} accuracy"
 
 
@@ -225,11 +264,11 @@ def _capital(text: str) -> str:
 def _behaviour(summary: Summary) -> str | None:
     if not (summary.groups and summary.guards):
         return None
-    placebo, shares = summary.guards.placebo, {n: f"{g.share.value:.0%}" for n, g in summary.groups.items()}
+    placebo, shares = summary.guards.placebo, {n: f"{percent(g.share)}" for n, g in summary.groups.items()}
     unscored = f" Another {shares['unscored']} could not be scored." * bool(summary.groups["unscored"].count)
     return (
         f"{shares['calibrated']} of rollouts are Calibrated: a crop beats a random one, and they stop in "
-        f"time (chance alone gives {placebo.calibrated.value:.0%}). {placebo.calibrated_wrong.value:.0%} of "
+        f"time (chance alone gives {percent(placebo.calibrated)}). {percent(placebo.calibrated_wrong)} of "
         f"rollouts are Calibrated and yet wrong. {shares['mode1']} {_mode1(summary)}, "
         f"{shares['mode2']} look without planning, and {shares['no_call']} never call.{unscored}"
     )

@@ -34,6 +34,10 @@ class NamedFigure:
         return {RATE: POINTS, COUNT: CHANGE}.get(self.level, self.level)
 
     @property
+    def change_heading(self) -> str:
+        return f"{self.name}, change" + " in points" * (self.change == POINTS)
+
+    @property
     def heading(self) -> str:
         return self.name + {RATE: " %", POINTS: ", points"}.get(self.level, "")
 
@@ -66,12 +70,16 @@ def _of_a_corruption(arm: str, name: str) -> dict[str, NamedFigure]:
 
 FIGURES = {
     "accuracy": NamedFigure("Accuracy", "arms.tool.acc", shown=In.RUNS),
+    "score": NamedFigure("Score", "arms.tool.score"),
     "with_tool": NamedFigure("Accuracy with the tool", "policy.acc_tool", shown=In.SEEDS),
     "direct": NamedFigure("Accuracy with no tool", "policy.acc_direct"),
     "policy": NamedFigure("Policy ATE", "policy.ate", POINTS),
     **_of_a_corruption("random_crop", "Random crop"),
     **_of_a_corruption("noise", "Noise"),
     **_of_a_corruption("blank", "Blank"),
+    "no_image": NamedFigure("Accuracy with no image", "controls.no_image.acc"),
+    "placeholder": NamedFigure("Accuracy with placeholders", "controls.placeholder.acc"),
+    "not_run": NamedFigure("Accuracy with the tool not run", "controls.not_run.acc"),
     "forced": NamedFigure("Forced", "trajectory.random_crop.acc_forced", shown=In.NONE),
     "calls": NamedFigure("Calls an item", "mean_calls", COUNT),
     "gap": NamedFigure("Mean VEG", "step.mean_veg", GAP),
@@ -125,9 +133,8 @@ def changes(moved: Comparison | CategoryChange) -> dict[str, Change]:
         return found | {"accuracy": moved.accuracy}
     if moved.accuracy_direct and moved.policy_ate:
         found |= {"direct": moved.accuracy_direct, "policy": moved.policy_ate}
-    return (
-        found | moved.trajectory_ate | {name: moved.checks[name] for name in ("accuracy", "calibrated_net")}
-    )
+    found |= moved.trajectory_ate | moved.controls | ({"score": moved.score} if moved.score else {})
+    return found | {name: moved.checks[name] for name in ("accuracy", "calibrated_net")}
 
 
 def differences(moved: Comparison | CategoryChange) -> dict[str, Estimate]:

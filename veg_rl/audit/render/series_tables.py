@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from veg_rl.audit.figures.stats import Estimate
 from veg_rl.audit.render.named_figures import FIGURES
-from veg_rl.audit.render.tables import SHORT_NAMES, Cell, Style, Table, blocks, paragraphs
+from veg_rl.audit.render.tables import SHORT_NAMES, Cell, Style, Table, blocks, counted, paragraphs
 from veg_rl.files import read_yaml
 
 _TABLES = {
@@ -27,14 +28,24 @@ def format_spread(spread: Mapping[str, Any]) -> str:
     def row(path: str, figure: Mapping[str, Any]) -> list[Cell]:
         named = next(own for own in FIGURES.values() if own.path == path)
         name, style = named.heading, named.level
-        mean, least, most = (style(figure[key]) for key in ("mean", "min", "max"))
+        mean = style(Estimate(figure["mean"], figure.get("ci")))
+        least, most = (style(figure[key]) for key in ("min", "max"))
         return [name, mean, style.unsigned(figure["sd"]), least, most]
 
     title = f"Audit of {spread['model']}, over the seeds {', '.join(map(str, spread['seeds']))}"
     rows = [row(path, figure) for path, figure in spread["figures"].items()]
-    note = "The spread is that of sampling on the same items. Each seed's report has intervals over items."
+    notes = [
+        "Brackets are 95% intervals over the items and the seeds. The other columns show the spread of "
+        "sampling on the same items."
+    ]
+    if groups := spread.get("groups"):
+        moved = sum(len({*own} - {None}) > 1 for own in groups.values())
+        notes.append(
+            f"{moved} of {counted(len(groups), 'item')} changed group between seeds. `veg-rl export` "
+            "writes each item's groups."
+        )
     table = Table(title, ["", "Mean", "SD", "Least", "Most"], rows)
-    return blocks(table, paragraphs([note]), paragraphs(spread["warnings"], "Warning: "))
+    return blocks(table, paragraphs(notes), paragraphs(spread["warnings"], "Warning: "))
 
 
 def published() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from veg_rl.audit.figures.schema import (
     BenchmarkScores,
     Budget,
     Category,
+    ControlFigures,
     FixedAim,
     GroupFigures,
     Guards,
@@ -30,6 +31,7 @@ from veg_rl.audit.render.named_figures import FIGURES
 from veg_rl.audit.render.series_tables import published
 from veg_rl.audit.render.tables import (
     CAUSE_NAMES,
+    CONTROL_NAMES,
     COUNT,
     GAP,
     GROUP_NAMES,
@@ -51,6 +53,12 @@ def summary_tables(summary: Summary) -> list[Table]:
         tables.append(_outcomes(summary.arms))
     if summary.policy and summary.policy.won.value is not None:
         tables.append(_gain_and_harm(summary.policy))
+    if summary.metric:
+        tables.append(_scores(summary.metric, summary.arms, summary.policy))
+    if summary.controls:
+        tables.append(_controls(summary.controls))
+    if summary.training_steps:
+        tables += category_tables.over_training(summary.training_steps)
     if summary.benchmark:
         tables.append(_benchmark(summary.benchmark))
     if summary.categories:
@@ -90,10 +98,11 @@ def all_tables(summary: Summary) -> list[Table]:
 def sweep_table(rows: Sequence[Mapping[str, float]]) -> Table:
     return Table(
         "Group shares at other thresholds, %",
-        ["Saturation, least VEG", *SHORT_NAMES.values()],
-        [["{tau_sat:g}, {epsilon:g}".format(**r), *(RATE(r[group]) for group in GROUP_NAMES)] for r in rows],
+        ["Saturation", "Least VEG", *SHORT_NAMES.values()],
+        [[f"{r['tau_sat']:g}", f"{r['epsilon']:g}", *(RATE(r[g]) for g in GROUP_NAMES)] for r in rows],
         "The first threshold is the gap above which a call is saturated, and the second the least VEG that "
         "counts. A conclusion that holds in only one row depends on the thresholds.",
+        labels=2,
     )
 
 
@@ -108,6 +117,22 @@ def _arms(arms: Mapping[str, ArmFigures]) -> Table:
     )
 
 
+def _scores(metric: str, arms: Mapping[str, ArmFigures], policy: PolicyLevel | None) -> Table:
+    rows: list[list[Cell]] = [[name, RATE(arm.score)] for name, arm in arms.items()]
+    rows += [["tool minus direct, points", POINTS(policy.score_ate)]] if policy else []
+    note = "Accuracy and the groups count an answer as right if it gets a full score, or if it matches."
+    return Table(f"Score by {metric}", ["", "Score %"], rows, note, stem="scores")
+
+
+def _controls(controls: Mapping[str, ControlFigures]) -> Table:
+    return Table(
+        "Controls",
+        ["", "Accuracy %", "Minus tool, points", "Minus direct, points"],
+        [[name, RATE(own.acc), POINTS(own.ate), POINTS(own.over_direct)] for name, own in controls.items()],
+        " ".join(f"{name}: {CONTROL_NAMES[name].lower()}." for name in controls) + " All are paired by item.",
+    )
+
+
 def _outcomes(arms: Mapping[str, ArmFigures]) -> Table:
     return Table(
         "Failed and passed-through calls",
@@ -115,10 +140,10 @@ def _outcomes(arms: Mapping[str, ArmFigures]) -> Table:
         [
             [n, a.malformed_calls, a.tool_errors, a.passed_through_calls]
             for n, a in arms.items()
-            if n != "direct"
+            if n not in ("direct", "no_image", "not_run")
         ],
         "A tool error is a well-formed call on which the tool's function failed. A call passes through if "
-        "its tool has no counterfactual, as a search has none.",
+        "its tool takes no region, as a search does, so that no random crop can stand in for its result.",
     )
 
 
@@ -182,7 +207,7 @@ def _categories(rows: Mapping[str, Category]) -> Table:
 def _corruptions(arms: Mapping[str, TrajectoryLevel]) -> Table:
     return Table(
         "Trajectory level",
-        ["", "ATE, points", "HitMax %", "Forced accuracy %", "Forced ATE"],
+        ["", "ATE, points", "HitMax %", "Forced accuracy %", "Forced ATE, points"],
         [
             [n, POINTS(a.ate), RATE(a.hit_max), RATE(a.acc_forced), POINTS(a.ate_forced)]
             for n, a in arms.items()
@@ -201,9 +226,9 @@ def _calls(step: StepLevel) -> Table:
     rows = {"all": step, **positions, **step.by_outcome, **step.by_saturation}
     return Table(
         _titled("Step level", step),
-        ["", "Scored", "Mean VEG", "Saturated %", "Wasted %", "Harmful %"],
+        ["", "Calls", "Scored", "Mean VEG", "Saturated %", "Wasted %", "Harmful %"],
         [
-            [name, f"{r.scored}/{r.calls}", GAP(r.mean_veg), *map(RATE, (r.saturated, r.wasted, r.harmful))]
+            [name, r.calls, r.scored, GAP(r.mean_veg), *map(RATE, (r.saturated, r.wasted, r.harmful))]
             for name, r in rows.items()
         ],
         f"Calls by their position, by the rollout's answer, and by saturation. Saturated: the {step.reading} "
@@ -216,20 +241,20 @@ def _tools(step: StepLevel) -> Table:
     def row(name: str, tool: ToolFigures) -> list[Cell]:
         means = map(GAP, (tool.mean_veg, tool.mean_dm_real, tool.mean_dm_cf.value))
         rates = (RATE(rate.value) for rate in (tool.saturated, tool.wasted, tool.harmful))
-        return [name, f"{tool.scored}/{tool.calls}", *means, *rates]
+        return [name, tool.calls, tool.scored, *means, *rates]
 
     return Table(
         _titled("Tools", step),
-        ["", "Scored", "Mean VEG", "dM_real", "dM_cf", "Saturated %", "Wasted %", "Harmful %"],
+        ["", "Calls", "Scored", "Mean VEG", "dM_real", "dM_cf", "Saturated %", "Wasted %", "Harmful %"],
         [row(name, tool) for name, tool in step.by_tool.items()],
-        f"dM_real and dM_cf are the changes of {step.reading} with the real result and with one from "
-        "elsewhere, over the scored calls. A tool with no counterfactual has only a dM_real, over the calls "
-        "that passed through.",
+        f"dM_real and dM_cf are the changes of {step.reading} with the real result and with a random "
+        "crop's, over the scored calls. A tool that takes no region has only a dM_real, over the calls that "
+        "passed through.",
     )
 
 
 def _look_alike(step: StepLevel, figures: LookAlike) -> Table:
-    scored = f"{figures.scored}/{step.calls}"
+    scored = figures.scored
     return Table(
         _titled("Look-alike crops", step),
         ["", "Scored", "Mean VEG", "dM_cf"],
@@ -246,7 +271,7 @@ def _look_alike(step: StepLevel, figures: LookAlike) -> Table:
 def _groups(groups: Mapping[str, GroupFigures]) -> Table:
     return Table(
         "Groups",
-        ["", "Share %", "Tool - direct, points", "Contribution"],
+        ["", "Share %", "Tool - direct, points", "Contribution, points"],
         [
             [GROUP_NAMES[n], RATE(g.share), POINTS(g.mean_delta), POINTS(g.contribution)]
             for n, g in groups.items()
@@ -263,7 +288,7 @@ def _guards(step: StepLevel, guards: Guards) -> Table:
         ["", "Value"],
         [
             [f"Change of {step.reading} with the real crop", GAP(step.mean_dm_real)],
-            [f"Change of {step.reading} with another crop", GAP(step.mean_dm_cf)],
+            [f"Change of {step.reading} with a random crop", GAP(step.mean_dm_cf)],
             ["Largest VEG of a trajectory", GAP(step.mean_vmax)],
             ["POER: saturated calls after the first, %", RATE(step.poer)],
             ["Calibrated and right, %", RATE(placebo.calibrated_correct)],
@@ -274,7 +299,8 @@ def _guards(step: StepLevel, guards: Guards) -> Table:
             ["Last reading agrees with the answer, %", RATE(readout.agreement)],
             ["Agreement expected at this temperature, %", RATE(readout.expected_agreement)],
         ],
-        "The placebo treats a random crop as the real one, so its Calibrated share is due to chance.",
+        "The placebo treats a random crop as the real one, so its Calibrated share is due to chance. POER "
+        "is a mean over the rollouts that call, of each one's share of such calls.",
     )
 
 
@@ -304,12 +330,10 @@ def _aim(aim: Aim) -> Table:
         ["", "Show the answer %", "Gold box covered %"],
         [
             ["Crops", RATE(aim.crop_hits), RATE(aim.coverage)],
-            ["Counterfactuals", RATE(aim.counterfactual_hits), ""],
+            ["Random crops", RATE(aim.counterfactual_hits), ""],
         ],
         " ".join(
-            filter(
-                None, [gold, surveyed, "A counterfactual that shows it too lowers the VEG of a good call."]
-            )
+            filter(None, [gold, surveyed, "A random crop that shows it too lowers the VEG of a good call."])
         ),
     )
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,6 +14,7 @@ _SIGNS = {"\N{MINUS SIGN}": "-", "≤": r"\leq", "≥": r"\geq", "≈": r"\appro
 # What pdfLaTeX sets in its default font encoding, beyond ASCII: these, and letters with these accents.
 _KNOWN = "ßæÆøØœŒłŁ°±·…—“”\u00d7\u2013\u2018\u2019"  # times, en dash, single quotes
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
+_LINE = 64  # characters of a row that fit an article's text width at the normal size
 _NUMBER = r"[-+]?\d+(?:\.\d+)?"
 
 
@@ -51,13 +53,17 @@ def _character(one: str) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """An interval's ends get columns of their own, and a missing value is an empty cell."""
+    """An interval's ends get columns of their own, and a missing value is an empty cell.
+
+    The title is a last column, because a line above the header would trip programs that read the file.
+    """
     rows: list[list[str]] = [[] for _ in range(len(table.rows) + 1)]
     for index, name in enumerate([table.header[0] or "name", *table.header[1:]]):
         cells = [cell.parts if isinstance(cell := row[index], Number) else [str(cell)] for row in table.rows]
         width = max([1, *map(len, cells)])
         for row, parts in zip(rows, [[name, f"{name}, low", f"{name}, high"], *cells], strict=True):
             row += [*parts, "", "", ""][:width]
+    rows = [[*row, table.title if index else "table"] for index, row in enumerate(rows)]
     return csv_text([*rows, *([f"Warning: {warning}"] for warning in table.warnings)])
 
 
@@ -82,11 +88,17 @@ def as_markdown(table: Table) -> str:
 
     below = "".join(f"\nWarning: {text(warning)}\n" for warning in table.warnings)
     rule = "|---" * table.labels + "|--:" * (len(table.header) - table.labels) + "|\n"
-    return line(table.header) + rule + "".join(map(line, table.rows)) + below
+    body = line(table.header) + rule + "".join(map(line, table.rows))
+    return f"**{text(table.title)}**\n\n{body}{below}"
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` for the booktabs package."""
+    """A `tabular` for the booktabs package, under its title.
+
+    A wide one is set small, with each interval under its value. If it is still too wide, graphicx scales it.
+    """
+    columns = list(zip(table.header, *table.rows, strict=True))
+    wide = sum(max(len(str(cell)) for cell in column) + 3 for column in columns) > _LINE
 
     def text(cell: Cell) -> str:
         if isinstance(cell, int) or (isinstance(cell, Number) and cell.parts):
@@ -94,13 +106,30 @@ def as_latex(table: Table) -> str:
         # Without braces, a row that starts with [ or * would be read as part of the line break before it.
         return f"{{{escaped(_one_line(cell))}}}"
 
-    def line(cells: Sequence[Cell]) -> str:
-        return " & ".join(map(text, cells)) + " \\\\\n"
+    def folded(cell: Cell, side: str, width: int) -> str:
+        if isinstance(cell, Number) and len(parts := cell.parts) > 1:
+            lines = [f"${parts[0]}$", rf"{{\tiny$[{{{parts[1]}}},{{{parts[2]}}}]$}}"]
+        else:
+            lines = list(map(text, textwrap.wrap(cell, width) if isinstance(cell, str) else [cell]))
+        stacked = rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
+        return stacked if wide and len(lines) > 1 else text(cell)
 
-    columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    body = f"\\toprule\n{line(table.header)}\\midrule\n{''.join(map(line, table.rows))}\\bottomrule\n"
+    sides = "l" * table.labels + "r" * (len(table.header) - table.labels)
+
+    def line(cells: Sequence[Cell]) -> str:
+        own = (folded(cell, side, 10 if side == "r" else 20) for cell, side in zip(cells, sides, strict=True))
+        return " & ".join(own) + " \\\\\n"
+
+    title = rf"\multicolumn{{{len(sides)}}}{{l}}{{{text(table.title)}}} \\" + "\n"
+    body = f"{title}\\toprule\n{line(table.header)}\\midrule\n{''.join(map(line, table.rows))}\\bottomrule\n"
+    tabular = f"\\begin{{tabular}}{{{sides}}}\n{body}\\end{{tabular}}"
+    if wide:
+        tabular = (
+            r"\noindent{\scriptsize\setlength{\tabcolsep}{3pt}\providecommand{\resizebox}[3]{#3}%" + "\n"
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%" + f"\n{tabular}}}}}"
+        )
     below = "".join(f"\\par{{\\footnotesize Warning: {text(warning)}}}\n" for warning in table.warnings)
-    return f"\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n{below}"
+    return f"{tabular}\n{below}"
 
 
 def _one_line(cell: object) -> str:

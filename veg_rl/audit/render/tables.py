@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import Any
 
 from tabulate import tabulate
@@ -41,7 +42,8 @@ class Number:
     def parts(self) -> list[str]:
         """The value and the ends of any interval. A missing value has no parts."""
         values = () if self.figure.value is None else (self.figure.value, *(self.figure.ci or ()))
-        texts = (format(self.style.unit * value, self.style.spec) for value in values)
+        with localcontext(rounding=ROUND_HALF_UP):  # as by hand, and whatever a float's last bits are
+            texts = [format(Decimal(f"{self.style.unit * v:.12g}"), self.style.spec) for v in values]
         # What rounds to zero has no sign. An interval that began at +0.0 would seem to exclude 0.
         return [text if float(text) else text.lstrip("+-") for text in texts]
 
@@ -69,7 +71,17 @@ CAUSE_NAMES = {
     "unknown_aim": "Aim unknown",
     "no_result": "Aimed well, got no result to score",
 }
+CONTROL_NAMES = {
+    "no_image": "No image",
+    "placeholder": "A text in each crop's place",
+    "not_run": "The tool offered, and not run",
+}
 SHORT_NAMES = {group: name.partition(":")[0] for group, name in GROUP_NAMES.items()}
+
+
+def percent(share: Estimate | float | None) -> str:
+    """A share in a sentence, rounded as in the tables."""
+    return f"{RATE(share.value if isinstance(share, Estimate) else share)}%"
 
 
 def counted(count: float, noun: str) -> str:

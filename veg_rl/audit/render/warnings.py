@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from veg_rl.agent.calls import find_calls
-from veg_rl.audit.figures.schema import Summary
+from veg_rl.audit.figures.schema import FailedItems, Summary
 from veg_rl.audit.render.tables import COUNT, GAP, POINTS, RATE, SHORT_NAMES, counted
 from veg_rl.audit.store.folder import Run
 
@@ -17,7 +17,7 @@ def with_warnings(run: Run, summary: Summary) -> Summary:
     warnings = [
         *bias_warning(summary),
         *(flaw.why for flaw in summary.flaws if flaw.kind != "failures"),  # the first warning tells of those
-        *_about_items(run, summary.images, summary.clusters or summary.images),
+        *_about_items(run, summary),
         *_about_free_text(run),
         *_about_rollouts(run, summary),
         *_about_tools(run, summary),
@@ -30,6 +30,14 @@ def with_warnings(run: Run, summary: Summary) -> Summary:
 def bias_warning(summary: Summary) -> list[str]:
     if not (failures := summary.failures) or not failures.differences:
         return []
+    return [
+        f"The figures may be biased, because the {counted(failures.count, 'item')} that failed "
+        f"{_verb(failures.count, 'differs', 'differ')} from the rest: {'; '.join(failures.differences)}. "
+        + _ranges(summary, failures)
+    ]
+
+
+def _ranges(summary: Summary, failures: FailedItems) -> str:
     named = {
         "arms.tool.acc": ("accuracy with the tool", RATE, "%"),
         "arms.direct.acc": ("accuracy without it", RATE, "%"),
@@ -44,22 +52,19 @@ def bias_warning(summary: Summary) -> list[str]:
         for key, (label, style, unit) in named.items()
         if (ends := failures.ranges.get(key))
     ]
-    return [
-        f"The figures may be biased, because the {counted(failures.count, 'item')} that failed "
-        f"{_verb(failures.count, 'differs', 'differ')} from the rest: "
-        f"{'; '.join(failures.differences)}. With those items, the figures could be anywhere in these "
-        f"ranges: {', '.join(ranges)}."
-    ]
+    return f"With the failed items, the figures could be anywhere in these ranges: {', '.join(ranges)}."
 
 
-def _about_items(run: Run, images: int, clusters: int) -> Iterator[str]:
-    planned = run.manifest.planned
+def _about_items(run: Run, summary: Summary) -> Iterator[str]:
+    planned, images, clusters = run.manifest.planned, summary.images, summary.clusters or summary.images
     if run.failures:
         first = run.failures[0]
         yield (
             f"{_of(len(run.failures), planned, 'item', 'failed and is', 'failed and are')} left out; the "
             f"same command tries failed items again. The first is {first.sample.id}: {first.error}"
         )
+    if summary.failures and not summary.failures.differences:
+        yield _ranges(summary, summary.failures)
     if run.manifest.items.crops_assumed:
         yield (
             "No result in the recordings shows an image, so each call is taken to have returned its crop, "
@@ -112,7 +117,7 @@ def _about_readings(summary: Summary) -> Iterator[str]:
         )
     if unlocated := summary.arms["tool"].unlocated_calls:
         yield (
-            f"The region behind {unlocated} of the programs' outputs is unknown. Their counterfactuals have "
+            f"The region behind {unlocated} of the programs' outputs is unknown. Their random crops have "
             "the output's size, and may overlap the real region."
         )
 
@@ -160,8 +165,8 @@ def _about_tools(run: Run, summary: Summary) -> Iterator[str]:
     if any(arm.passed_through_calls for arm in summary.arms.values()):
         calls = round(summary.n * summary.mean_calls.measured)
         yield (
-            f"{summary.arms['tool'].passed_through_calls} of {counted(calls, 'call')} went to tools with no "
-            "counterfactual. Such calls have no VEG, so they never make a rollout Calibrated."
+            f"{summary.arms['tool'].passed_through_calls} of {counted(calls, 'call')} went to tools that "
+            "take no region. Such calls have no VEG, so they never make a rollout Calibrated."
             + " The trajectory level leaves their results unchanged."
             * bool(summary.trajectory)
         )

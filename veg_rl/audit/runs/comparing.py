@@ -1,26 +1,26 @@
 """`compare`: run folders paired by item, and the verdict on each against the first."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from veg_rl.audit.figures import trust
-from veg_rl.audit.figures.comparison import compared, paired
+from veg_rl.audit.figures.comparison import compared, items_in, paired
 from veg_rl.audit.figures.schema import ComparedRun, ManyRuns, Summary
 from veg_rl.audit.figures.summary import summarise
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render.warnings import with_warnings
-from veg_rl.audit.store.folder import FORMAT_VERSION, Run
+from veg_rl.audit.store.folder import FORMAT_VERSION, Run, short_names
 from veg_rl.audit.store.trainings import training_steps
 from veg_rl.claims import differences
+from veg_rl.data.items import content_of
 from veg_rl.errors import InputError
 from veg_rl.files import check_writable, make_folder
 from veg_rl.settings.audit import CompareSettings, Thresholds
 from veg_rl.settings.fields import check_keywords
 
-_MAY_DIFFER = {"levels", "corruptions", "seed", "look_alike"}
+_MAY_DIFFER = {"levels", "corruptions", "controls", "seed", "look_alike"}
 
 
 def compare(
@@ -54,10 +54,10 @@ def compare(
         check_writable(Path(page).parent)
         if Path(page).suffix != ".html":
             raise InputError(f"the page is a file whose name ends in .html, not {page}")
-    runs = Run.open(before), Run.open(after)
+    runs = Run.pooled(before), Run.pooled(after)
     warnings = _check_comparable(*runs, "The runs", force=force)
     records = paired(*runs)
-    warnings += _unfinished(runs, len(records), "both runs")
+    warnings += _unfinished(runs, items_in(records), "both runs")
     comparison = compared({"Before": runs[0], "After": runs[1]}, records, accuracy_margin, warnings)
     if page is not None:
         from veg_rl.audit.render.pages.writing import write_comparison  # matplotlib is slow to import
@@ -81,7 +81,7 @@ def side_by_side(
     check_keywords(CompareSettings, accuracy_margin=accuracy_margin)
     names = short_names(folders) if names is None else names
     _check_labels(len(folders), names, steps)
-    runs = dict(zip(names, map(Run.open, folders), strict=True))
+    runs = dict(zip(names, map(Run.pooled, folders), strict=True))
     (first_name, first), *later = runs.items()
     unlike = {n: _check_comparable(first, run, f"{first_name} and {n}", force=force) for n, run in later}
     steps = steps or training_steps(list(runs.values()))
@@ -89,7 +89,7 @@ def side_by_side(
     found = []
     for index, (name, run) in enumerate(runs.items()):
         pairs = paired(first, run)
-        unpaired = _unfinished([first, run], len(pairs), f"{first_name} and {name}")
+        unpaired = _unfinished([first, run], items_in(pairs), f"{first_name} and {name}")
         sides: Mapping[str, Run] = {first_name: first, name: run}
         found.append(
             ComparedRun(
@@ -105,7 +105,8 @@ def side_by_side(
     warnings = dict.fromkeys(
         warning for run in found if run.comparison for warning in run.comparison.warnings
     )
-    return ManyRuns(format_version=FORMAT_VERSION, n=len(first.records), runs=found, warnings=list(warnings))
+    count = len({record.sample.id for record in first.records})
+    return ManyRuns(format_version=FORMAT_VERSION, n=count, runs=found, warnings=list(warnings))
 
 
 def _summary(run: Run, pairs: Sequence[tuple[Record, Record]], thresholds: Thresholds) -> Summary:
@@ -113,25 +114,13 @@ def _summary(run: Run, pairs: Sequence[tuple[Record, Record]], thresholds: Thres
     whole = with_warnings(run, summarise(run, thresholds))
     records = [
         replace(own, sample=replace(own.sample, category=first.sample.category, cluster=first.sample.cluster))
-        for first, own in pairs
+        for first, own in {own.name: (first, own) for first, own in pairs}.values()
     ]
     if records == run.records:
         return whole
     return summarise(replace(run, records=records), thresholds).model_copy(
         update={"warnings": whole.warnings, "flaws": whole.flaws}
     )
-
-
-def short_names(folders: Sequence[str | Path]) -> list[str]:
-    """For each folder, the shortest end of its path that no other has. One given twice is numbered."""
-    paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
-    names = []
-    for index, parts in enumerate(paths):
-        ends = (parts[-size:] for size in range(1, len(parts) + 1))
-        end = next(end for end in ends if all(other[-len(end) :] != end for other in paths if other != parts))
-        copy = paths[: index + 1].count(parts)
-        names.append(Path(*end).as_posix() + f" ({copy})" * (copy > 1))
-    return names
 
 
 def _check_labels(runs: int, names: Sequence[str], steps: Sequence[int] | None) -> None:
@@ -151,8 +140,14 @@ def _check_labels(runs: int, names: Sequence[str], steps: Sequence[int] | None) 
 
 
 def _unfinished(runs: Sequence[Run], common: int, both: str) -> list[str]:
-    planned = max(run.manifest.items.count for run in runs)
+    planned = max(run.manifest.items.count // run.seeds for run in runs)
     return [f"Only the {common} of {planned} items that {both} finished are compared."] * (common < planned)
+
+
+def _items(run: Run) -> set[object]:
+    """Whatever the order of their options, which each seed may have shuffled."""
+    samples = (record.sample for record in (*run.records, *run.failures))
+    return {(sample.id, content_of(sample), sample.metric, sample.boxes) for sample in samples}
 
 
 def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> list[str]:
@@ -180,7 +175,10 @@ def _check_comparable(before: Run, after: Run, both: str, *, force: bool) -> lis
             **manifest.settings.model_dump(mode="json", exclude=_MAY_DIFFER),
         }
 
-    changed = ", ".join(differences(conditions(before), conditions(after)))
+    then, now = conditions(before), conditions(after)
+    if before.seeds + after.seeds > 2 and _items(before) == _items(after):
+        now["items"] = then["items"]
+    changed = ", ".join(differences(then, now))
     if changed and not force:
         raise InputError(
             f"{before.folder} and {after.folder} differ in {changed}, so a change would not be the model's "

@@ -82,7 +82,11 @@ def _plan(
     newest: Path, data: str | Path | Sequence[Sample], settings: AuditSettings | None, options: dict[str, Any]
 ) -> AuditPlan:
     """Every step is audited in the newest checkpoint's dialect, which the starter may not know."""
-    if given := [name for name in ("base_url", "trajectories", "shard") if options.get(name) is not None]:
+    if options.get("trajectories") is not None:
+        raise InputError(
+            "a curve rolls each checkpoint out; `veg-rl audit --trajectories` draws a log's curve"
+        )
+    if given := [name for name in ("base_url", "shard") if options.get(name) is not None]:
         raise InputError(f"a curve loads each checkpoint and audits it whole, so `{given[0]}` does not apply")
     plan = AuditPlan.of(newest, data, settings, options)
     if "step" not in plan.settings.levels:

@@ -6,18 +6,20 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import multimode
 from typing import TYPE_CHECKING, Any, Literal
 
 from veg_rl.audit.figures.causes import cause_of, starts_sure_and_wrong
 from veg_rl.audit.figures.schema import Comparison, ManyRuns
 from veg_rl.audit.figures.steps import against_look_alike
-from veg_rl.audit.figures.summary import summarise
+from veg_rl.audit.figures.summary import groups_by_seed, summarise
+from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render.comparison_tables import comparison_tables, many_tables
 from veg_rl.audit.render.summary_tables import all_tables
 from veg_rl.audit.render.table_formats import FORMATS, csv_text
 from veg_rl.audit.render.tables import Table
 from veg_rl.audit.runs.comparing import side_by_side
-from veg_rl.audit.store.folder import FORMAT_VERSION, RUN, Run
+from veg_rl.audit.store.folder import FORMAT_VERSION, RUN, Run, stored_seeds
 from veg_rl.claims import Identity, Kind, claim, holding
 from veg_rl.errors import InputError
 from veg_rl.files import check_version, check_writable, read_json, validating, write_text
@@ -110,7 +112,7 @@ def _source(path: Path) -> Run | Path:
     if path.is_file():
         return path
     stored = (path / COMPARISON).is_file() and not (path / "run.json").exists()
-    return path / COMPARISON if stored else Run.open(path)
+    return path / COMPARISON if stored else Run.pooled(path)
 
 
 def _typed(content: Mapping[str, Any], where: Path) -> Comparison | ManyRuns:
@@ -130,7 +132,18 @@ def _of_a_run(run: Run, thresholds: Thresholds) -> _Files:
     for per in ("item", "call"):
         columns, rows = _records(run, thresholds, per)
         files[f"{per}s.csv"] = csv_text([columns, *([row.get(name) for name in columns] for row in rows)])
+    if run.seeds > 1 and run.manifest.probed:
+        files["stability.csv"] = csv_text(_stability(run, thresholds))
     return files
+
+
+def _stability(run: Run, thresholds: Thresholds) -> Iterator[list[object]]:
+    """Each item's commonest group, and the share of seeds that put it there. A tie has no such group."""
+    seeds = stored_seeds(run.folder)
+    yield ["id", "group", "stability", *(f"seed_{seed}" for seed in seeds)]
+    for item, groups in groups_by_seed(run, thresholds, seeds).items():
+        usual, *tied = multimode(known := [group for group in groups if group])
+        yield [item, None if tied else usual, known.count(usual) / len(known), *groups]
 
 
 def _of_a_comparison(comparison: Comparison | ManyRuns) -> _Files:
@@ -158,7 +171,7 @@ def records_frame(
     """A row for each item, or for each call of the tool arm. What is missing is NA."""
     import pandas
 
-    run = Run.open(folder)
+    run = Run.pooled(folder)
     columns, rows = _records(run, run.thresholds(**thresholds), per)
     frame = pandas.DataFrame(rows, columns=columns)
     # Left to itself, pandas would make integers of a column of VEGs that happen to be all 0.
@@ -171,11 +184,17 @@ def records_frame(
 def _records(run: Run, thresholds: Thresholds, per: str) -> tuple[list[str], list[dict[str, Any]]]:
     if per == "call":
         alike = _OF_A_LOOK_ALIKE if run.manifest.settings.look_alike else ()
-        return [*_OF_A_CALL, *_OF_A_STEP, *_OF_A_TOOL, *alike], list(_calls(run, thresholds))
+        origin = dict.fromkeys(name for record in run.records for name in _origin(record))
+        return [*_OF_A_CALL, *_OF_A_STEP, *_OF_A_TOOL, *alike, *origin], list(_calls(run, thresholds))
     if per != "item":
         raise InputError(f"rows are per item or per call, not per {per!r}")
     rows = list(_items(run, thresholds))
     return list(dict.fromkeys(name for row in rows for name in row)), rows
+
+
+def _origin(record: Record) -> dict[str, int]:
+    found = {"seed": record.seed, "training_step": record.training_step}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _items(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
@@ -187,13 +206,14 @@ def _items(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
             trajectory = arm.trajectory
             row |= {f"{name}_answer": trajectory.answer, f"{name}_correct": bool(record.correct(name))}
             row |= {f"{name}_calls": len(trajectory.calls), f"{name}_ending": str(trajectory.ending)}
+            row |= {f"{name}_score": record.score(name)} if sample.metric else {}
         if record.error is None and run.manifest.probed:
             diagnosis = record.diagnosis(thresholds)
             row |= {"group": str(diagnosis.group), "reading": diagnosis.reading, "g0": diagnosis.gaps[0]}
             row |= {"v_max": diagnosis.v_max, "poer": diagnosis.poer}
             cause = cause_of(diagnosis)
             row |= {"mode1_cause": cause and cause.value, "wrong_prior": starts_sure_and_wrong(diagnosis)}
-        yield row | ({} if sample.cluster is None else {"cluster": sample.cluster})
+        yield row | _origin(record) | ({} if sample.cluster is None else {"cluster": sample.cluster})
 
 
 def _calls(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
@@ -211,4 +231,4 @@ def _calls(run: Run, thresholds: Thresholds) -> Iterator[dict[str, Any]]:
                 row |= {name: getattr(diagnosis.steps[index], name) for name in _OF_A_STEP}
                 alike = against_look_alike(diagnosis, diagnosis.steps[index])
                 row |= dict(zip(_OF_A_LOOK_ALIKE, (alike.dm_cf, alike.veg), strict=True))
-            yield row
+            yield row | _origin(record)

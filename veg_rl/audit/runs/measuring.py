@@ -35,6 +35,8 @@ _Failed = InputError | BackendError
 _AUDITS_ONLY = (
     "levels",
     "corruptions",
+    "controls",
+    "metric",
     "crops",
     "look_alike",
     "shuffle_options",

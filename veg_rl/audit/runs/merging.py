@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from veg_rl.audit.runs.reporting import report
-from veg_rl.audit.runs.series import stored_seeds, write_seeds
-from veg_rl.audit.store.folder import SEEDS, Manifest, Run, appending, write_usage
+from veg_rl.audit.runs.series import write_seeds
+from veg_rl.audit.store.folder import SEEDS, Manifest, Run, appending, stored_seeds, write_usage
 from veg_rl.audit.store.needs import read_needs, write_needs
 from veg_rl.claims import differences
 from veg_rl.errors import InputError

@@ -52,5 +52,11 @@ class AuditPlan(ItemSettings, RunSettings):
 
     def load(self) -> Workload:
         return Workload.load(
-            self.data, self.settings, self.image_root, self.limit, self.trajectories, self.encoding
+            self.data,
+            self.settings,
+            self.image_root,
+            self.limit,
+            self.trajectories,
+            self.encoding,
+            self.metric,
         )

@@ -68,7 +68,7 @@ def run_survey(
     the items and shards. The same call again resumes.
     """
     of_audits = {"levels", "corruptions", "crops", "counterfactuals", "look_alike", "trajectories", "survey"}
-    if unused := of_audits & options.keys():
+    if unused := {*of_audits, "controls"} & options.keys():
         raise InputError(f"bad setting: {min(unused)}: a survey has no such setting")
     with validating("bad setting"):
         plan = replace(AuditPlan.of(model, data, None, options), searching=SurveySettings(depth=depth))
@@ -110,7 +110,7 @@ def audit(plan: AuditPlan, out: Path) -> None:
         manifest.model = dict(backend.describe())
         manifest.step_skipped = None if plan.searching else _why_no_step(manifest, whole.samples)
         must_force = whole.settings.crops == "gold" or dialect.observation.role == "assistant"
-        if must_force and not manifest.can_force:
+        if (must_force or "not_run" in whole.settings.controls) and not manifest.can_force:
             raise InputError("the server will not continue an assistant's message, which this audit needs")
         if not plan.skip_check:
             check_setup(backend, dialect, whole)

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from veg_rl.audit.figures.summary import groups_by_seed, summarise
 from veg_rl.audit.render.named_figures import In, shown_in
 from veg_rl.audit.runs.plan import AuditPlan
 from veg_rl.audit.runs.reporting import report
 from veg_rl.audit.runs.runner import audit
-from veg_rl.audit.store.folder import FORMAT_VERSION, SEEDS
+from veg_rl.audit.store.folder import FORMAT_VERSION, SEEDS, Run, stored_seeds
 from veg_rl.errors import InputError
-from veg_rl.files import check_version, read_json, write_json
+from veg_rl.files import write_json
 from veg_rl.models.model import Model, Source
 from veg_rl.nouns import Sample
-from veg_rl.settings.audit import AuditSettings
+from veg_rl.settings.audit import AuditSettings, Thresholds
 
 log = logging.getLogger(__name__)
 
@@ -71,15 +72,9 @@ def report_seeds(folder: str | Path, **options: Any) -> dict[str, Any]:
     return write_seeds(folder, seeds, [report(folder / f"seed-{seed}", **options) for seed in seeds])
 
 
-def stored_seeds(folder: Path) -> list[int]:
-    stored = read_json(folder / SEEDS)
-    check_version(stored, FORMAT_VERSION, folder / SEEDS)
-    return list(stored["seeds"])
-
-
 def write_seeds(folder: Path, seeds: Sequence[int], summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     figures = {figure.path: figure.over_runs(summaries) for figure in shown_in(In.SEEDS).values()}
-    spread = {
+    spread: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "model": summaries[0]["model"],
         "seeds": list(seeds),
@@ -88,4 +83,13 @@ def write_seeds(folder: Path, seeds: Sequence[int], summaries: Sequence[Mapping[
         "warnings": list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),
     }
     write_json(folder / SEEDS, spread)
+    if (run := Run.pooled(folder)).records:
+        thresholds = Thresholds(**summaries[0]["thresholds"])
+        pooled = summarise(run, thresholds).as_json()
+        for named in shown_in(In.SEEDS).values():
+            if (own := named.of(pooled)) and named.path in spread["figures"]:
+                spread["figures"][named.path]["ci"] = own.ci and list(own.ci)
+        if run.manifest.probed:
+            spread["groups"] = groups_by_seed(run, thresholds, seeds)
+        write_json(folder / SEEDS, spread)
     return spread

@@ -1,6 +1,5 @@
 """Conversations in memory, as recordings. Each holds its own item, which is read from its prompt."""
 
-import binascii
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,24 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
-from pydantic import BaseModel
 
 from veg_rl.agent.dialect import Dialect
 from veg_rl.agent.prompts import conversation
 from veg_rl.audit.levels.replay import IMAGE, Recording
-from veg_rl.audit.store.recordings import Transcript, noting_images, read_messages
+from veg_rl.audit.store.logs import Logged
+from veg_rl.audit.store.recordings import Transcript, image_source, noting_images
 from veg_rl.data.choices import Doubts, read_question
 from veg_rl.data.rows import Row, shown
 from veg_rl.data.tally import Tally
 from veg_rl.data.wording import take_apart
-from veg_rl.errors import InputError, brief
+from veg_rl.errors import InputError
 from veg_rl.images import Photo, Size, View, photo_of
 from veg_rl.messages import Said
 from veg_rl.nouns import Question, Sample, Trajectory
 from veg_rl.seeds import seed_for
 
-_KEYS = ("messages", "answer", "options", "id", "question", "image")
 _QUESTION = "\ue004"  # a private-use character, which marks the question's place in the dialect's prompt
 _THUMBNAIL = Size(32, 32)
 
@@ -60,31 +57,29 @@ class Conversations:
     def _recording(self, given: Any, row: Row) -> Recording:
         if not isinstance(given, Mapping):
             raise InputError(f"expected a dict with `messages` and `answer`, not {shown(given)}")
-        own = {key: _plain(given.get(key)) for key in _KEYS}
-        if not isinstance(own["messages"], list):
-            raise InputError(
-                f"`messages` must be a list of OpenAI-style messages, not {shown(own['messages'])}"
-            )
-        messages = read_messages([m.model_dump() if isinstance(m, BaseModel) else m for m in own["messages"]])
-        transcript = Transcript.of(messages)
-        images, video = _attached(messages)
-        if own["image"] is not None:
-            images = own["image"] if isinstance(own["image"], list) else [own["image"]]
+        own = {key: _plain(value) for key, value in given.items()}
+        logged = Logged.of(own)
+        transcript = Transcript.of(logged.messages)
+        images, video = _attached(logged.messages)
+        if own.get("image") is not None:
+            images = list(logged.images)
+        elif logged.images:  # the results' images follow
+            images = list(logged.images[: transcript.prompt.count(IMAGE) or 1])
         if not images or any(image is None for image in images):
             raise InputError("the first user message holds no image's path or content; give it as `image`")
         first, *more = map(self._photo, images)
 
         prompt = transcript.prompt.replace(IMAGE, "").strip()
         # The options are held against the prompt's later, when they may still change their order.
-        parts = take_apart(prompt) if own["options"] else None
-        text = own["question"] or (parts.question if parts else prompt)
-        row = replace(row, cells={"question": text, "options": own["options"], "answer": own["answer"]})
-        text, options, answer, others = read_question(row, Tally())
+        parts = take_apart(prompt) if own.get("options") else None
+        text = logged.question or (parts.question if parts else prompt)
+        row = replace(row, cells={"question": text, "options": own.get("options"), "answer": logged.gold})
+        text, options, answer, others, votes = read_question(row, Tally())
         question = Question(first, text, options, tuple(more), video and bool(more))
-        name = _name(question) if own["id"] is None else str(own["id"])
-        sample = Sample(name, question, answer, other_answers=others)
+        name = _name(question) if logged.id is None else str(logged.id)
+        sample = Sample(name, question, answer, other_answers=others, votes=votes)
         self._doubts.see(row, sample, 0)
-        if own["question"]:
+        if logged.question:
             return transcript.about(sample)
         recording = transcript.about(sample, asks=True)
         question = _unwrapped(recording.sample.question, prompt, self._dialect)
@@ -93,24 +88,8 @@ class Conversations:
     def _photo(self, image: Any) -> Photo:
         key = image if isinstance(image, str) else id(image)
         if key not in self._photos:
-            self._photos[key] = photo_of(self._source(image), self._folder), image
+            self._photos[key] = photo_of(image_source(image, self._root), self._folder), image
         return self._photos[key][0]
-
-    def _source(self, image: Any) -> Path | bytes | Image.Image:
-        if isinstance(image, Mapping):  # as OpenAI and `datasets` wrap one
-            image = image.get("url") or image.get("bytes") or image.get("path")
-        if isinstance(image, bytes | Image.Image):
-            return image
-        if not isinstance(image, str | Path):
-            raise InputError(f"an image is a path, a data URL or a Pillow image, not {type(image).__name__}")
-        if re.match("https?://", name := str(image)):
-            raise InputError(f"the image {shown(name)} is a URL; download it, and give the path")
-        if not name.startswith("data:"):
-            return self._root / Path(name.removeprefix("file://")).expanduser()
-        try:
-            return binascii.a2b_base64(name.partition(",")[2] + "==")
-        except ValueError as error:
-            raise InputError(f"the image's data URL is not whole base64: {brief(error)}") from None
 
 
 def _plain(value: Any) -> Any:

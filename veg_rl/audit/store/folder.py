@@ -125,6 +125,27 @@ class Run:
     records: list[Record]  # of the items that were audited
     failures: list[Record]
     usage: dict[str, int | None] | None  # the tokens that a server or vLLM reported
+    seeds: int = 1
+
+    @classmethod
+    def pooled(cls, folder: str | Path) -> Self:
+        """An audit, or those in a folder of seeds as one, with a record for each item and seed."""
+        if not (Path(folder) / SEEDS).exists():
+            return cls.open(folder)
+        runs = {seed: cls.open(Path(folder, f"seed-{seed}")) for seed in stored_seeds(Path(folder))}
+        first, *others = (run.manifest for run in runs.values())
+        for own in others:
+            alike = own.model_copy(update={"items": first.items, "settings": first.settings})
+            if changed := differences(first.identity, alike.identity):
+                raise InputError(f"the seeds in {folder} are not of one audit: they differ in {changed[0]}")
+        # Each seed shuffles the options in its own way.
+        digest = "+".join(sorted({own.items.digest for own in (first, *others)}))
+        items = first.items.model_copy(update={"count": first.items.count * len(runs), "digest": digest})
+        every = [replace(r, seed=seed) for seed, run in runs.items() for r in (*run.records, *run.failures)]
+        every.sort(key=lambda record: record.sample.id)
+        shard = first.shard and first.shard.model_copy(update={"items": first.shard.items * len(runs)})
+        manifest = first.model_copy(update={"items": items, "shard": shard})
+        return cls(Path(folder), manifest, *_finished_and_failed(every), None, len(runs))
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
@@ -154,15 +175,35 @@ class Run:
             replace(record, sample=with_need(record.sample, needs), own_calls=own_calls)
             for _, record in sorted(latest.items())
         ]
-        records = [record for record in ordered if record.error is None]
-        failures = [record for record in ordered if record.error is not None]
         usage = read_json(folder / "usage.json") if (folder / "usage.json").exists() else {}
-        return cls(folder, manifest, records, failures, usage.get("tokens"))
+        return cls(folder, manifest, *_finished_and_failed(ordered), usage.get("tokens"))
 
     def thresholds(self, **changed: float | None) -> Thresholds:
         given = {name: value for name, value in changed.items() if value is not None}
         with validating("bad threshold"):
             return Thresholds(**self.manifest.settings.thresholds.model_dump() | given)
+
+
+def _finished_and_failed(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
+    return [own for own in records if own.error is None], [own for own in records if own.error is not None]
+
+
+def short_names(folders: Sequence[str | Path]) -> list[str]:
+    """For each folder, the shortest end of its path that no other has. One given twice is numbered."""
+    paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
+    names = []
+    for index, parts in enumerate(paths):
+        ends = (parts[-size:] for size in range(1, len(parts) + 1))
+        end = next(end for end in ends if all(other[-len(end) :] != end for other in paths if other != parts))
+        copy = paths[: index + 1].count(parts)
+        names.append(Path(*end).as_posix() + f" ({copy})" * (copy > 1))
+    return names
+
+
+def stored_seeds(folder: Path) -> list[int]:
+    stored = read_json(folder / SEEDS)
+    check_version(stored, FORMAT_VERSION, folder / SEEDS)
+    return list(stored["seeds"])
 
 
 @contextmanager
@@ -190,11 +231,11 @@ def rewrite(folder: Path, manifest: Manifest, records: Sequence[Record]) -> None
 
 
 def _line(record: Record) -> bytes:
-    left_out: dict[str, Any] = {"sample": {"columns", "good_crops"}, "own_calls": True}
-    left_out["sample"] |= {name for name in ("need", "other_answers") if not getattr(record.sample, name)}
+    left_out: dict[str, Any] = {"sample": {"columns", "good_crops"}, "own_calls": True, "seed": True}
+    optional = "need", "other_answers", "metric", "votes"
+    left_out["sample"] |= {name for name in optional if not getattr(record.sample, name)}
     left_out["arms"] = {name: {"grades"} for name, arm in record.arms.items() if not arm.grades}
-    if record.search is None:
-        left_out["search"] = True
+    left_out |= {name: True for name in ("search", "training_step") if getattr(record, name) is None}
     if record.error is None:
         left_out |= {"failed_arms": True, "calls_made": True}
     return _RECORD.dump_json(record, exclude=left_out) + b"\n"

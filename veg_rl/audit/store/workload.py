@@ -1,7 +1,7 @@
 """The items of one audit, as every arm will see them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,11 +11,13 @@ from veg_rl.audit.levels.replay import Recording, prompted_as_recorded
 from veg_rl.audit.store.folder import Items
 from veg_rl.audit.store.recordings import load_recordings
 from veg_rl.data import benchmark_of, fingerprint, load_samples, shuffle_options
+from veg_rl.data.benchmarks import METRIC_OF
 from veg_rl.data.formats import decoding_as
-from veg_rl.data.items import check_samples, with_joined_clusters
+from veg_rl.data.items import check_samples, with_joined_clusters, with_metric
 from veg_rl.data.shuffling import usual_letter
 from veg_rl.errors import InputError
 from veg_rl.markup import Markup
+from veg_rl.metrics import Metric
 from veg_rl.nouns import Question, Sample
 from veg_rl.seeds import seed_for
 from veg_rl.settings.audit import AuditSettings, ItemSettings
@@ -41,8 +43,9 @@ class Workload:
         limit: int | None,
         trajectories: str | Path | None = None,
         encoding: str | None = None,
+        metric: Metric | None = None,
     ) -> Self:
-        check_keywords(ItemSettings, limit=limit)
+        check_keywords(ItemSettings, limit=limit, metric=metric)
         if (data := trajectories if data is None else data) is None:
             raise InputError("give `data`, or `trajectories` that hold their items")
         source = benchmark = None
@@ -55,12 +58,12 @@ class Workload:
             samples = check_samples(data)[:first]
         if not samples or len({sample.id for sample in samples}) < len(samples):
             raise InputError(f"{source or 'the data'} must hold at least one item, and no id twice")
-        samples = with_joined_clusters(samples)
+        samples = with_joined_clusters(list(_scored(samples, metric, benchmark, source or "the data")))
 
         if trajectories:
             own = source == str(trajectories)
             with decoding_as(encoding):
-                recorded = load_recordings(Path(trajectories), samples, own)[:limit]
+                recorded = load_recordings(Path(trajectories), samples, own, limit)
             recordings = {recording.sample.id: recording for recording in recorded}
             samples = [recording.sample for recording in recordings.values()]
             return cls(source, benchmark, samples, _replaying(settings), recordings)
@@ -111,9 +114,21 @@ class Workload:
                 )
 
 
+def _scored(
+    samples: Sequence[Sample], metric: Metric | None, benchmark: str | None, source: str
+) -> Iterator[Sample]:
+    if metric and not any(sample.free_text for sample in samples):
+        raise InputError(f"the metric {metric} scores free text, and every item of {source} has options")
+    for sample in samples:
+        try:
+            yield with_metric(sample, metric or sample.metric or METRIC_OF.get(benchmark))
+        except InputError as error:
+            raise InputError(f"{source}, item {sample.id!r}: {error}") from None
+
+
 def _replaying(settings: AuditSettings) -> AuditSettings:
     """Allow only the step level: a new arm would differ from a recorded one beyond the intervention."""
     fresh_arms = "levels" in settings.model_fields_set and settings.levels != ("step",)
-    if fresh_arms or settings.crops == "gold" or settings.shuffle_options:
+    if fresh_arms or settings.controls or settings.crops == "gold" or settings.shuffle_options:
         raise InputError("recorded trajectories allow only the step level, with their own crops and options")
     return settings.model_copy(update={"levels": ("step",), "shuffle_options": False})

@@ -57,7 +57,8 @@ class PlainPasses:
 
     def _inputs(self, rows: Sequence[Encoded]) -> dict[str, Any]:
         tokens = self._encoder.token_inputs(rows, pad="left")
-        images = self._images([view for row in rows for view in row.views])
+        views = [view for row in rows for view in row.views]
+        images = self._images(views) if views else {}
         return {key: tensor.to(self._model.device) for key, tensor in tokens.items()} | images
 
 

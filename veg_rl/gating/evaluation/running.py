@@ -25,6 +25,7 @@ from veg_rl.gating.features import KIND_NAMES, kind_of
 from veg_rl.gating.fit.stops import Figures, Outcome, Sweep, paired_figures, random_stops, saved
 from veg_rl.gating.fit.training import refuse_seen
 from veg_rl.gating.gate import Gate
+from veg_rl.metrics import Metric
 from veg_rl.models.functions import Functions
 from veg_rl.models.model import Model
 from veg_rl.models.services import OpenServices, ServiceSettings
@@ -86,6 +87,7 @@ def evaluate_gate(
     *,
     image_root: str | Path | None = None,
     encoding: str | None = None,
+    metric: Metric | None = None,
     limit: int | None = None,
     judge_url: str | None = None,
     judge_model: str | None = None,
@@ -101,9 +103,9 @@ def evaluate_gate(
         check_writable(folder)
     gate = Gate.load(gate)
     changes, *of_agent = sort_keywords(options, AuditSettings, GatedAgent, Model, DialectChoice)
-    if changes.get("look_alike"):
-        raise InputError("look_alike is for an audit: no figure of a gate's evaluation uses it")
-    work = Workload.load(data, AuditSettings.taken_from(changes), image_root, limit, encoding=encoding)
+    if unused := [name for name in ("look_alike", "controls") if changes.get(name)]:
+        raise InputError(f"{unused[0]} is for an audit: no figure of a gate's evaluation uses it")
+    work = Workload.load(data, AuditSettings.taken_from(changes), image_root, limit, None, encoding, metric)
     source = work.source or "the data"
     refuse_seen(gate, work.samples, source)
     kinds = {kind_of(sample.question) for sample in work.samples}

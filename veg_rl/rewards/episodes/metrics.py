@@ -81,6 +81,8 @@ def _behaviour(dialect: Dialect, tokenizer: Any, episode: Episode) -> Iterator[t
     yield "unjudged", episode.correct is None
     if episode.correct is not None:
         yield "accuracy", episode.correct
+        if (score := episode.sample.score(episode.trajectory)) is not None:
+            yield "score", score
     yield "calls", len(calls)
     yield "call_rate", bool(calls)
     yield "dropped_calls", sum(call.dropped for call in calls)

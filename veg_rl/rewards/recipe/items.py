@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Self
 
-from veg_rl.audit.runs.comparing import short_names
+from veg_rl.audit.store.folder import short_names
 from veg_rl.audit.store.workload import Workload
 from veg_rl.data import split_by_image
 from veg_rl.data.items import check_held_out
@@ -42,10 +42,8 @@ class Splits:
 
         def load(source: str, limit: int | None = None) -> list[Sample]:
             """As an audit does, which shuffles the options if the gold one keeps one place."""
-            settings = AuditSettings(seed=seed)
-            return list(
-                Workload.load(source, settings, recipe.image_root, limit, None, recipe.encoding).samples
-            )
+            settings, reading = AuditSettings(seed=seed), (recipe.encoding, recipe.metric)
+            return list(Workload.load(source, settings, recipe.image_root, limit, None, *reading).samples)
 
         def split(items: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
             kept, others = split_by_image(items, recipe.audit_share, seed)

@@ -55,7 +55,13 @@ def teach_by_flags(flags: Sequence[str], settings: Mapping[str, Any]) -> dict[st
     dialect = starter.dialect(lessons, allowed.functions)
     seeded = AuditSettings(seed=training.seed)
     work = Workload.load(
-        data, seeded, lessons.image_root, lessons.limit, lessons.trajectories, lessons.encoding
+        data,
+        seeded,
+        lessons.image_root,
+        lessons.limit,
+        lessons.trajectories,
+        lessons.encoding,
+        lessons.metric,
     )
     teacher = Teacher(dialect, work, lessons)
     result = {"out": str(out), "dialect": dialect.name, "items": len(teacher.samples)}

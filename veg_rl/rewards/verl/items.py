@@ -16,6 +16,7 @@ from veg_rl.data import fingerprint, split_by_image
 from veg_rl.data.items import as_row, check_held_out
 from veg_rl.errors import InputError
 from veg_rl.files import check_version, check_writable, validating, write_text
+from veg_rl.metrics import Metric
 from veg_rl.nouns import Sample
 from veg_rl.settings.audit import AuditSettings
 from veg_rl.settings.fields import check_keywords
@@ -34,6 +35,7 @@ def write_items(
     held_out_share: float = VerlItems.held_out_share,
     image_root: str | Path | None = None,
     encoding: str | None = None,
+    metric: Metric | None = None,
     seed: int = VerlItems.seed,
 ) -> dict[str, int]:
     """Write the training and held-out items, split as the recipe splits them. Returns each file's rows."""
@@ -41,9 +43,8 @@ def write_items(
     check_writable(out := Path(out))
 
     def load(source: str | Path) -> list[Sample]:
-        return list(
-            Workload.load(source, AuditSettings(seed=seed), image_root, None, encoding=encoding).samples
-        )
+        settings = AuditSettings(seed=seed)
+        return list(Workload.load(source, settings, image_root, None, None, encoding, metric).samples)
 
     items = load(data)
     items, others = (items, load(held_out)) if held_out else split_by_image(items, held_out_share, seed)

@@ -29,7 +29,7 @@ class Kind(StrEnum):
     REPEATED = "repeated crop"
     AIMED = "region known"
     HIT = "shows the answer"
-    COUNTERFACTUAL_HIT = "counterfactual shows the answer"
+    COUNTERFACTUAL_HIT = "a random crop shows the answer"
     LOOK_ALIKE = "has a look-alike"
 
 

@@ -36,7 +36,8 @@ class Chart:
 
 def run_charts(run: Run, summary: Summary) -> Iterator[Chart]:
     if groups := summary.groups:
-        shares = _by_group({name: group.share for name, group in groups.items()})
+        present = [name for name, group in groups.items() if group.count]
+        shares = _by_group({name: group.share for name, group in groups.items()}, present)
         yield Chart(
             "groups",
             "How rollouts use the tool",
@@ -44,21 +45,33 @@ def run_charts(run: Run, summary: Summary) -> Iterator[Chart]:
             lambda axes: bars(axes, shares, RATE, "Share of rollouts, %"),
             with_rules=True,
         )
-    arms = [(n.replace("_", " "), a.acc, BLUE, link(only=wrong_in(n))) for n, a in summary.arms.items()]
+    if summary.training_steps:
+        yield Chart(
+            "training",
+            "Over the training",
+            "Each step has its own items, so a part of the movement is theirs. The tables have intervals.",
+            partial(drawing.over_training, steps=summary.training_steps),
+        )
+    arms: list[Bar] = [
+        (name.replace("_", " "), arm.acc, BLUE, link(only=wrong_in(name)) if arm.acc.value != 1 else None)
+        for name, arm in summary.arms.items()
+    ]
+    told = ["Direct has no tool."] * bool(summary.policy)
+    if replaced := ", ".join(summary.trajectory or ()).replace("_", " "):
+        told.append(f"Every crop is replaced as it returns in: {replaced}.")
     yield Chart(
         "arms",
         "Accuracy in each arm",
-        "Direct has no tool. In the arms after it, every crop is replaced as it returns. Click a bar to see "
-        "its wrong answers.",
+        " ".join([*told, "Click a bar to see its wrong answers."]),
         lambda axes: bars(axes, arms, RATE, "Accuracy, %"),
         link(only=wrong_in("tool")),
     )
     if not (groups and summary.sweep):
         return
     if summary.mode1_causes and groups["mode1"].count:
-        causes = [
-            (CAUSE_NAMES[name], part.share, COLOURS["mode1"], link(only=examples.caused_by(name)))
-            for name, part in shown_causes(summary.mode1_causes).items()
+        causes: list[Bar] = [
+            (CAUSE_NAMES[n], p.share, COLOURS["mode1"], link(only=examples.caused_by(n)) if p.count else None)
+            for n, p in shown_causes(summary.mode1_causes).items()
         ]
         yield Chart(
             "causes",
@@ -68,7 +81,7 @@ def run_charts(run: Run, summary: Summary) -> Iterator[Chart]:
             link(group="mode1"),
         )
     if summary.policy:
-        parts = _by_group({name: group.contribution for name, group in groups.items()})
+        parts = _by_group({name: group.contribution for name, group in groups.items()}, present)
         yield Chart(
             "contributions",
             "Where the tool's effect comes from",
@@ -118,9 +131,9 @@ def _step_charts(step: StepLevel, diagnoses: Sequence[Diagnosis]) -> Iterator[Ch
     if len(calls) > _MOST_POINTS:
         note += f" {_MOST_POINTS:,} of {len(calls):,} calls are drawn, chosen at random."
         calls = random.Random(0).sample(calls, _MOST_POINTS)
-    rows = [
-        (f"call {name} (n = {row.scored})", row.mean_veg, BLUE, scored(among=at_position(name)))
-        for name, row in step.by_position.items()
+    rows: list[Bar] = [
+        (f"call {at} (n = {r.scored})", r.mean_veg, BLUE, scored(among=at_position(at)) if r.scored else None)
+        for at, r in step.by_position.items()
     ]
     called, title = scored(), f"VEG against the {step.reading} before the call{of}"
     yield Chart(f"calls{suffix}", title, note, lambda axes: drawing.scatter(axes, calls, step), called)
@@ -140,11 +153,14 @@ def comparison_charts(comparison: Comparison) -> Iterator[Chart]:
     yield Chart(
         "movement",
         "Movement between groups",
-        "Items, by their group in each run. Click a cell to see them. Sampling alone moves some items, too.",
+        "Rollouts, by their group in each run. Click a cell to see them. Sampling alone moves some, too.",
         lambda axes: drawing.grid(axes, cells, ("Before", names), ("After", names)),
         with_rules=True,
     )
-    changes = _by_group({name: group.change for name, group in comparison.groups.items()})
+    groups = comparison.groups.items()
+    changes = _by_group(
+        {name: group.change for name, group in groups}, [n for n, group in groups if group.after]
+    )
     yield Chart(
         "changes",
         "Change of each group's share",
@@ -153,5 +169,9 @@ def comparison_charts(comparison: Comparison) -> Iterator[Chart]:
     )
 
 
-def _by_group(figures: Mapping[str, Estimate]) -> list[Bar]:
-    return [(SHORT_NAMES[name], figure, COLOURS[name], link(group=name)) for name, figure in figures.items()]
+def _by_group(figures: Mapping[str, Estimate], present: Sequence[str]) -> list[Bar]:
+    """An empty group has no examples to lead to."""
+    return [
+        (SHORT_NAMES[name], figure, COLOURS[name], link(group=name) if name in present else None)
+        for name, figure in figures.items()
+    ]

@@ -15,14 +15,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from veg_rl.audit.figures.schema import Budget, GroupFigures, StepLevel
+from veg_rl.audit.figures.schema import Budget, Category, GroupFigures, StepLevel
 from veg_rl.audit.figures.stats import Estimate
 from veg_rl.audit.render.pages import examples
 from veg_rl.audit.render.pages.examples import link
 from veg_rl.audit.render.series_tables import published
 from veg_rl.audit.render.tables import RATE, SHORT_NAMES, Style, counted
 
-Bar = tuple[str, Estimate, str, str]  # a name, its figure, a colour and a link
+Bar = tuple[str, Estimate, str, str | None]  # a name, its figure, a colour, and a link if it has examples
 _Axis = tuple[str, list[str]]  # its label, and those of its ticks
 
 # Okabe and Ito's colours, which readers with a colour deficiency can tell apart.
@@ -89,6 +89,8 @@ def bars(axes: Axes, rows: Sequence[Bar], style: Style, label: str) -> None:
         axes.text(1.02, place, value, va="center", transform=beside, url=url, label=f"{name}: {value}")
     axes.axvline(0, color=_INK, linewidth=0.7)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    for tick, (*_, url) in zip(axes.get_yticklabels(), rows, strict=True):
+        tick.set_url(url)
     axes.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6), xlim=(0, 100) if style == RATE else None)
     axes.spines["left"].set_visible(False)
     axes.tick_params(left=False)
@@ -121,6 +123,17 @@ def budget(axes: Axes, rows: Sequence[Budget]) -> None:
     axes.set(xlabel="Calls allowed", ylabel="Accuracy, %", ylim=(0, 103), xticks=ticks)
 
 
+def over_training(axes: Axes, steps: Mapping[str, Category]) -> None:
+    at, dots = list(map(int, steps)), "o" if len(steps) < 30 else ""
+    axes.plot(at, [100 * own.acc_tool.measured for own in steps.values()], color=_INK, label="Accuracy")
+    for group, colour in COLOURS.items():
+        if any(shares := [100 * own.groups[group].share.measured for own in steps.values()]):
+            axes.plot(at, shares, color=colour, marker=dots, markersize=3, label=SHORT_NAMES[group])
+    axes.set(xlabel="Training step", ylabel="Share of rollouts, %", ylim=(-3, 103))
+    axes.locator_params("x", integer=True)
+    axes.legend(**_ABOVE, ncols=3, columnspacing=0.8)
+
+
 def sweep(axes: Axes, rows: Sequence[Mapping[str, float]]) -> None:
     shares = {(row["tau_sat"], row["epsilon"]): row["calibrated"] for row in rows}
     taus, epsilons = (sorted(set(values)) for values in zip(*shares, strict=True))
@@ -136,7 +149,8 @@ def grid(axes: Axes, cells: Sequence[Sequence[tuple[float, str, str]]], down: _A
     """Each cell is a value, its text and a link."""
     most = max(value for row in cells for value, _, _ in row) or 1
     for y, row in enumerate(cells):
-        for x, (value, text, url) in enumerate(row):
+        for x, (value, text, target) in enumerate(row):
+            url = target if value else None
             colour = matplotlib.colormaps["Blues"](0.04 + 0.42 * value / most)
             axes.add_patch(Rectangle((x - 0.48, y - 0.47), 0.96, 0.94, color=colour, url=url))
             name = f"{down[0]} {down[1][y]}, {across[0]} {across[1][x]}: {text}"
@@ -160,9 +174,9 @@ def beside_published(axes: Axes, groups: Mapping[str, GroupFigures]) -> None:
         widths = [100 * row[index] for row in rows.values()]
         drawn = axes.barh(places, widths, 0.34, color=COLOURS[group], label=SHORT_NAMES[group])
         drawn[0].set_url(link(group=group))
-        axes.bar_label(drawn, fmt="%.0f", padding=2, fontsize=8)
+        axes.bar_label(drawn, [str(RATE(row[index])) for row in rows.values()], padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.get_yticklabels()[0].set_fontweight("bold")
-    axes.set(xlabel="Share of rollouts, %", xlim=(0, 108), ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel="Share of rollouts, %", xlim=(0, 112), ylim=(len(rows) - 0.5, -0.5))
     axes.legend(**_ABOVE, ncols=2)
     axes.tick_params(left=False)

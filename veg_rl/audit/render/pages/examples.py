@@ -55,12 +55,23 @@ def caused_by(cause: str) -> str:
     return f"in Mode 1: {CAUSE_NAMES[cause].lower()}"
 
 
+def at_step(step: int | str) -> str:
+    return f"from training step {step}"
+
+
+def in_natural_order(name: str) -> list[tuple[str, int]]:
+    """A key that puts q2 before q10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
+
+
 def selections(record: Record, diagnosis: Diagnosis | None, summary: Summary) -> Iterator[str]:
     for arm in record.arms:
         yield from [wrong_in(arm)] * (not record.correct(arm))
         yield from [changed_by(arm)] * (record.correct(arm) != record.correct("tool"))
     trajectory = record.arms["tool"].trajectory
     yield ended_after("limit" if trajectory.ending is Ending.CALL_LIMIT else len(trajectory.calls))
+    if record.training_step is not None:
+        yield at_step(record.training_step)
     if diagnosis is None:
         return
     if cause := cause_of(diagnosis):
@@ -81,7 +92,7 @@ def example(record: Record, rollouts: list[Json], only: list[str]) -> Json:
         return View(photo, photo.box, Size(*(max(1, round(side * scale)) for side in photo.size)))
 
     return {
-        "id": sample.id,
+        "id": record.name,
         "question": question.text,
         "options": question.options,
         "gold": sample.answer,
@@ -112,6 +123,7 @@ def rollout(record: Record, thresholds: Thresholds, dialect: Dialect, title: str
                 "places": [(image, call.box) for image in call.photos if call.box],
                 **_result(call),
                 "note": "Its result did not fit." if call.dropped else call.error,
+                "dropped": call.dropped,
                 "tags": own_tags,
                 "veg": written(step and step.veg, cutoffs.epsilon),
                 "gap": _gap(step and step.after, record.sample, cutoffs),
@@ -165,8 +177,9 @@ def _why(diagnosis: Diagnosis) -> str:
 
 
 def _result(of: Call | Counterfactual) -> Json:
-    """The images that the tool returned, or else the region that it was given; and any text."""
-    return {"views": of.returned or of.views, "text": of.printed and _clipped(of.printed)}
+    """The images that the model got, or else the `input` that the tool was given; and any text."""
+    unseen = not of.returned and (of.printed is not None or (isinstance(of, Call) and of.error is not None))
+    return {"views": of.returned or of.views, "input": unseen, "text": of.printed and _clipped(of.printed)}
 
 
 def _swap(sample: Sample, cutoffs: Cutoffs, call: Call, kind: str, swap: Counterfactual) -> Json:

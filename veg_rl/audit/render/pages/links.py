@@ -6,7 +6,7 @@ from veg_rl.audit.figures.schema import Summary
 from veg_rl.audit.figures.steps import POSITIONS
 from veg_rl.audit.render.named_figures import FIGURES
 from veg_rl.audit.render.pages.calls import Kind, at_position, of_tool
-from veg_rl.audit.render.pages.examples import caused_by, ended_after, link
+from veg_rl.audit.render.pages.examples import at_step, caused_by, ended_after, link
 from veg_rl.audit.render.tables import CAUSE_NAMES, GROUP_NAMES, Cell, Number, Table
 
 _Filters = Mapping[str, str]
@@ -19,7 +19,7 @@ def _calls(kinds: Mapping[str, Kind]) -> dict[str, _Filters]:
 
 _STEP = _calls(
     dict.fromkeys(("Scored", "Mean VEG", "dM_real", "dM_cf"), Kind.SCORED)
-    | {"Saturated %": Kind.SATURATED, "Wasted %": Kind.WASTED, "Harmful %": Kind.HARMFUL}
+    | {"Calls": Kind.MADE, "Saturated %": Kind.SATURATED, "Wasted %": Kind.WASTED, "Harmful %": Kind.HARMFUL}
 )
 _STEP_ROWS: _Labels = {
     "all": {},
@@ -49,13 +49,13 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
             rows, columns = {label: {**_STEP_ROWS[label], **reading}}, _STEP
         case "Tools":
             # A tool with no VEG has its dM_real from the calls that passed through.
-            passed = _calls({"dM_real": Kind.PASSED_THROUGH}) if str(row[1]).startswith("0/") else {}
+            passed = _calls({"dM_real": Kind.PASSED_THROUGH}) if row[2] == 0 else {}
             rows, columns = {label: {"among": of_tool(label), **reading}}, _STEP | passed
         case "Look-alike crops":
             rows, columns = {label: reading}, _calls({heading: Kind.LOOK_ALIKE})
         case "Other measures and guards" if summary.step:
             kind = summary.step.reading
-            changes = (f"Change of {kind} with {crop} crop" for crop in ("the real", "another"))
+            changes = (f"Change of {kind} with {crop} crop" for crop in ("the real", "a random"))
             rows = _calls(
                 dict.fromkeys((*changes, "Largest VEG of a trajectory"), Kind.SCORED)
                 | {"POER: saturated calls after the first, %": Kind.SATURATED_LATER}
@@ -69,7 +69,7 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
             rows = {"All rollouts": {}, **_GROUPS}
             columns = _calls({"Tiny crops %": Kind.TINY, "Repeated crops %": Kind.REPEATED})
         case "Aim":
-            hits = {"Crops": Kind.HIT, "Counterfactuals": Kind.COUNTERFACTUAL_HIT}[label]
+            hits = {"Crops": Kind.HIT, "Random crops": Kind.COUNTERFACTUAL_HIT}[label]
             rows, columns = {label: {}}, _calls({"Show the answer %": hits, "Gold box covered %": Kind.AIMED})
         case "Accuracy by number of calls":
             calls = int(label) if label.isdecimal() else label
@@ -81,6 +81,8 @@ def in_report(summary: Summary, table: Table, row: Sequence[Cell], column: int) 
             columns = {"Rollouts": {}}
         case "VEG by category" | "Groups by category":
             rows, columns = {label: {"category": label}}, _FIGURES
+        case "VEG by training step" | "Groups by training step":
+            rows, columns = {label: {"only": at_step(label)}}, _FIGURES
         case _:
             return None
     if label in rows and heading in columns and _counts_any(row[column]):
@@ -106,4 +108,4 @@ def _counts_any(cell: Cell) -> bool:
     """A mean of 0 has examples. A count or a share of 0 has none, and nor has a missing figure."""
     if isinstance(cell, Number):
         return cell.figure.value is not None and (cell.figure.value != 0 or cell.style != cell.style.unsigned)
-    return str(cell).partition("/")[0] not in ("", "0")
+    return str(cell) not in ("", "0")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from veg_rl.audit.figures.schema import Summary
 from veg_rl.settings.audit import Thresholds
 
 VERDICT = {
@@ -43,16 +44,39 @@ def figures(thresholds: Thresholds, readings: Collection[str]) -> dict[str, str]
     return terms
 
 
+def of_a_report(summary: Summary) -> dict[str, str]:
+    """The further terms that this run's page uses."""
+    used = {
+        "Arm": (True, "One rollout of every item under one condition, such as with the tool or without it."),
+        "ATE": (
+            summary.policy or summary.trajectory,
+            "Average treatment effect: the difference in accuracy between two arms, paired by item.",
+        ),
+        "Random crop": (
+            summary.step or summary.trajectory,
+            "A region of the real crop's size from elsewhere in the image. It is the counterfactual.",
+        ),
+        "HitMax": (summary.trajectory, "The share of rollouts that asked for a call beyond the call limit."),
+        "Gold box": (summary.aim, "A region that the data marks as holding the evidence."),
+        "Passed through": (
+            len(summary.tools) > 1,
+            "A call of a tool that takes no region. No intervention changes its result, so it has no VEG.",
+        ),
+    }
+    return {term: meaning for term, (shown, meaning) in used.items() if shown}
+
+
 def group_rules(*, own_calls: bool) -> dict[str, str]:
     """With gold crops the calls are not the model's own, so it cannot call once too often."""
     again = "called again once it knew the answer, or " * own_calls
-    stopped = "stopped calling once it knew the answer" if own_calls else "answered"
+    stopped = "answered, with no call made while it knew the answer" if own_calls else "answered"
     return {
         "no_call": "The model made no call.",
         "mode1": "The model knew the answer before its first call, or no crop beat a random one, or every "
         "call was malformed.",
         "mode2": f"A crop beat a random one, but the model {again}never answered.",
-        "calibrated": f"A crop beat a random one, and the model {stopped}. Its answer may still be wrong.",
+        "calibrated": f"A crop beat a random one, and the model {stopped}. It may never have become sure, "
+        "and its answer may be wrong.",
         "unscored": "The model called, but no call has a VEG or a probability could not be read, so it is "
         "not known whether a crop helped.",
     }

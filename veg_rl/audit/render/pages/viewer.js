@@ -25,6 +25,8 @@ function make(tag, classes, ...children) {
 const letter = (index) => String.fromCharCode(65 + index);
 const outcome = (correct) => (correct ? "right" : "wrong");
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const armName = (name) => name.replace("_", " ");
+const clipped = (answer) => answer?.replace(/(.{80}).+/s, "$1…") ?? "no answer";
 const measure = (item) => (item.options.length ? "gap" : "likelihood");
 
 const withAttributes = (element, attributes) => {
@@ -115,24 +117,26 @@ function beliefs(item, rollout, marked) {
 function crops(item, rollout, call, index, marked) {
   const probed = rollout.readings.length > 0;
   const text = (result) => result.text !== null && (result.text.trim() ? withAttributes(make("pre", "", result.text), { tabindex: 0 }) : make("p", "note", "(no text)"));
+  const got = (result) => result.text !== null && [make("p", "note", "The model got:"), text(result)];
   const crop = (result, kind, name) =>
     make(
-      "figure", kind, make("div", result.views.length > 1 && "several", result.views.map((view) => picture(view, `Crop ${name}`))), text(result),
+      "figure", result.input ? `${kind} input` : kind, result.input && make("p", "note", "The tool’s input:"),
+      make("div", result.views.length > 1 && "several", result.views.map((view) => picture(view, `Crop ${name}`))), got(result),
       make("figcaption", "", make("b", "", name), ` ${kind}`, probed && `, ${measure(item)} ${result.gap}`),
     );
-  const veg = call.tags.includes("passed through") ? "its tool has no counterfactual" : probed && `VEG ${call.veg}`;
+  const veg = call.tags.includes("passed through") ? "its tool takes no region" : probed && `VEG ${call.veg}`;
   const chips = MARKED.filter((kind) => call.tags.includes(kind)).map((kind) => [" ", make("span", `chip ${kind === "harmful" ? kind : ""}`, kind)]);
   return make(
     "div", marked.includes(index) ? "step marked" : "step",
     make("p", "called", make("b", "", `Call ${index + 1}`), ` (${call.tool})`, veg && `: ${veg}`, chips),
-    call.note && make("pre", "", call.note),
+    call.note && make("pre", "error", make("b", "", call.dropped ? "Not shown to the model" : "The error that the model got"), call.note),
     call.views.length > 0 ? make("div", "crops", crop(call, "real", index + 1), call.swaps.map((swap, n) => crop(swap, swap.kind, swapName(index, n)))) : !call.note && text(call),
   );
 }
 
 function story(item, rollout, marked) {
   const answer = rollout.answer === null ? `No answer: ${ENDINGS[rollout.ending]}.` : `It answered ${rollout.answer}, which is ${outcome(rollout.correct)}.`;
-  const arms = rollout.arms.map(([name, said, correct, calls]) => `${name.replace("_", " ")}: ${said?.replace(/(.{80}).+/s, "$1…") ?? "no answer"} (${outcome(correct)}, ${counted(calls, "call")})`);
+  const arms = rollout.arms.map(([name, said, correct, calls]) => `${armName(name)}: ${clipped(said)} (${outcome(correct)}, ${counted(calls, "call")})`);
   const steps = rollout.calls.map((call, index) => crops(item, rollout, call, index, marked));
   const jumps = marked.map((index) => [" ", Object.assign(make("button", "", `call ${index + 1}`), { onclick: () => arrive(withAttributes(steps[index], { tabindex: -1 })) })]);
   const summary = make(
@@ -174,8 +178,8 @@ const mixed = new Set(items.map(measure)).size > 1;
 const FILTERS = {
   only: [(item, value) => item.only.includes(value), (value) => value],
   category: [(item, value) => item.category === value, (value) => `category ${value}`],
-  reading: [(item, value) => measure(item) === value, (value) => mixed && (value === "gap" ? "multiple choice" : "free text")],
-  search: [(item, value) => `${item.id} ${item.question}`.toLowerCase().includes(value.toLowerCase()), (value) => `with “${value}”`],
+  reading: [(item, value) => measure(item) === value, (value) => (value === "gap" ? "with options" : "free text")],
+  search: [(item, value) => `${item.id} ${item.question}`.toLowerCase().includes(value.trim().toLowerCase()), (value) => `with “${value.trim()}”`],
 };
 SIDES.forEach((suffix, side) => {
   const run = SIDES.length === 1 ? "" : suffix ? " before" : " after";
@@ -205,12 +209,17 @@ function addressed() {
 // The list. It is one stop for the Tab key, and the arrow keys move within it.
 
 let shown = { state: null, found: [] };
-const more = make("button", "", "More…");
+const more = Object.assign(make("button", "", "More…"), { tabIndex: -1 });
 
 function entry(item, index) {
   const sides = (describe) => item.rollouts.map(describe).filter(Boolean).join(" → ");
   const calls = SIDES.flatMap((_, side) => selectedCalls(item, side, shown.state)?.map((at) => `${item.rollouts[side].title} call ${at + 1}`.trim()) ?? []);
-  const facts = [sides((rollout) => groups[rollout.group]), sides((rollout) => outcome(rollout.correct)), sides((rollout) => counted(rollout.calls.length, "call"))];
+  // A selection by another arm's answers shows those, and says whose the rest are.
+  const other = item.rollouts[0].arms.find(([name]) => shown.state.get("only")?.endsWith(`the ${armName(name)} arm`));
+  const answered = sides((rollout) => outcome(rollout.correct));
+  const facts = other
+    ? [`${armName(other[0])} arm: ${clipped(other[1])}, ${outcome(other[2])}`, `tool arm: ${answered}`]
+    : [sides((rollout) => groups[rollout.group]), answered, sides((rollout) => counted(rollout.calls.length, "call"))];
   const button = make(
     "button", item.rollouts.at(-1).group, make("span", "asked", item.question), make("span", "id", item.id),
     make("span", "note", facts.filter(Boolean).join(" · ")), calls.length > 0 && make("span", "marked", calls.join(", ")),
@@ -237,11 +246,13 @@ function setCurrent(index) {
   list.scrollTop = Math.min(Math.max(list.scrollTop, row.offsetTop + row.offsetHeight - list.clientHeight), row.offsetTop);
 }
 
-function pick(index) {
+// Back undoes a click, but not each press of an arrow key.
+function pick(index, move = "pushState") {
   const { state, found } = shown;
   state.set("item", found[index].id);
   state.delete("mark");
-  history.replaceState("seen", "", `#examples?${state}`);
+  history[move]("seen", "", `#examples?${state}`);
+  origin = null;
   byId("notice").replaceChildren();
   setCurrent(index);
   list.children[index].focus({ preventScroll: true });
@@ -257,7 +268,11 @@ function show() {
   const found = items.filter((item) => matches(item, state)).sort((a, b) => pictured(b) - pictured(a));
   shown = { state, found };
 
-  const words = Object.entries(FILTERS).map(([name, [, describe]]) => state.get(name) && describe(state.get(name))).filter(Boolean);
+  const active = Object.keys(FILTERS).filter((name) => state.get(name) && (mixed || name !== "reading" || !found.length));
+  const words = active.map((name) => FILTERS[name][1](state.get(name)));
+  const remover = (name, at) => Object.assign(make("button", "", `${words[at]} ×`), { ariaLabel: `Remove the filter: ${words[at]}`, onclick: () => (filterBy(name, ""), byId("status").focus({ preventScroll: true })) });
+  byId("active").replaceChildren(...active.map(remover));
+  if (state.get("call") === "saturated, after the first") notices.push("POER is a mean over rollouts of each one’s share of such calls, so it differs from their share of all calls.");
   const calls = found.flatMap((item) => SIDES.flatMap((_, side) => selectedCalls(item, side, state) ?? [])).length;
   byId("count").replaceChildren(`${calls ? `${counted(calls, "call")} in ` : ""}${found.length} of ${counted(items.length, "item")}${words.length ? `: ${words.join("; ")}` : ""}.`);
   byId("clear").hidden = !words.length && found.length === items.length;
@@ -274,6 +289,16 @@ function show() {
   showItem(item, state);
 }
 
+function filterBy(name, value) {
+  const { state } = addressed();
+  const typing = name === "search" && value && state.has("search"); // one step back undoes the whole text
+  state.set(name, value);
+  for (const each of ["item", "mark", !value && name]) state.delete(each);
+  history[typing ? "replaceState" : "pushState"]("seen", "", `#examples?${state}`);
+  origin = null;
+  show();
+}
+
 // Moving about.
 
 function arrive(focused, top = focused) {
@@ -287,6 +312,7 @@ let origin = null; // the link that last led to the viewer, and the address that
 function follow(fresh) {
   show();
   history.replaceState("seen", "");
+  if (location.hash === "#failed" && byId("failed")) byId("failed").parentElement.open = true;
   if (fresh && location.hash.startsWith("#examples")) arrive(byId("status"), byId("examples"));
   else if (origin?.hash === location.hash) origin.link.focus({ preventScroll: true });
 }
@@ -298,22 +324,23 @@ for (const suffix of SIDES) {
 }
 for (const name of [...new Set(items.map((item) => item.category).filter(Boolean))].sort()) form.elements.category.append(new Option(name, name));
 form.onsubmit = (event) => event.preventDefault();
-form.oninput = ({ target }) => {
-  const { state } = addressed();
-  const typing = target.name === "search" && state.has("search"); // one step back undoes the whole text
-  state.set(target.name, target.value);
-  for (const name of ["item", "mark", !target.value && target.name]) state.delete(name);
-  history[typing ? "replaceState" : "pushState"]("seen", "", `#examples?${state}`);
-  origin = null;
-  show();
+form.oninput = ({ target }) => filterBy(target.name, target.value);
+byId("kind").hidden = !mixed;
+list.parentElement.classList.toggle("paired", SIDES.length > 1);
+// It keeps the address, which may name a shared item.
+document.querySelector(".skip").onclick = (event) => {
+  event.preventDefault();
+  event.stopPropagation();
+  arrive(byId("status"), byId("examples"));
 };
+addEventListener("beforeprint", () => document.querySelectorAll("details:has(table)").forEach((each) => (each.open = true)));
 more.onclick = () => pick(list.children.length - 1);
 list.onkeydown = (event) => {
   const at = [...list.children].indexOf(event.target);
   const to = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: shown.found.length - 1 }[event.key];
   if (to === undefined) return;
   event.preventDefault();
-  if (shown.found[to]) pick(to);
+  if (shown.found[to]) pick(to, "replaceState");
 };
 for (const link of document.querySelectorAll("a.save")) {
   link.onclick = () => {

@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from veg_rl.audit.figures.comparison import paired
 from veg_rl.audit.figures.schema import Comparison, Summary
+from veg_rl.audit.figures.stats import Estimate
 from veg_rl.audit.levels.arms import Record
 from veg_rl.audit.render import findings
 from veg_rl.audit.render.comparison_tables import attribution, comparison_tables, conclusion, verdict_in_words
@@ -25,8 +26,8 @@ from veg_rl.audit.render.pages.drawing import COLOURS
 from veg_rl.audit.render.pages.pictures import pictures
 from veg_rl.audit.render.summary_tables import all_tables
 from veg_rl.audit.render.table_formats import FORMATS
-from veg_rl.audit.render.tables import GAP, GROUP_NAMES, POINTS, SHORT_NAMES, counted
-from veg_rl.audit.store.folder import Run
+from veg_rl.audit.render.tables import GAP, GROUP_NAMES, POINTS, SHORT_NAMES, Style, counted
+from veg_rl.audit.store.folder import Run, short_names
 from veg_rl.files import without_local_paths, write_text
 from veg_rl.images import View
 from veg_rl.settings.audit import ReportSettings
@@ -61,9 +62,10 @@ def write_report(run: Run, summary: Summary, page_mb: float, image_root: Path | 
         scope=findings.scope(summary),
         warnings=summary.warnings,
         terms=terms.figures(thresholds, [step.reading for step in summary.step_levels]),
-        looking=findings.looking(summary),
+        further_terms=terms.of_a_report(summary),
+        looking=[*findings.controls(summary), *findings.looking(summary)],
         next_step=findings.next_step(summary),
-        levels=_levels(summary),
+        levels=_levels(run, summary),
         charts=run_charts(run, summary),
         tables=all_tables(summary),
         link_of=partial(links.in_report, summary),
@@ -82,15 +84,22 @@ def write_comparison(
             examples.rollout(record, thresholds, run.manifest.dialect, title)
             for record, run, title in zip((old, new), runs, ("Before", "After"), strict=True)
         ]
-        return examples.example(new, sides, []) | {"category": old.sample.category}  # as the tables count
+        name = old.name if new.seed is None else new.name if old.seed in (None, new.seed) else None
+        own = {"id": name or f"{old.name} and {new.seed}", "category": old.sample.category}  # as tables count
+        return examples.example(new, sides, []) | own
 
     def flipped(before: str, after: str) -> tuple[str, str]:
         change = 1 if after == "right" else -1
         count = sum(new.correct("tool") - old.correct("tool") == change for old, new in pairs)
-        words = f"{counted(count, 'item')} went from {before} to {after}"
-        return words, examples.link(answer_before=before, answer=after)
+        noun = "item" if len(pairs) == comparison.n else "paired rollout"
+        words = f"{counted(count, noun)} went from {before} to {after}"
+        return words, examples.link(answer_before=before, answer=after) * bool(count)
 
-    before, after = (without_local_paths(run.manifest.model["name"]) for run in runs)
+    names = short_names([run.folder for run in runs])
+    before, after = (
+        f"the run {name}, of {without_local_paths(run.manifest.model['name'])}"
+        for name, run in zip(names, runs, strict=True)
+    )
     readings = {"likelihood" if old.sample.free_text else "gap" for old, _ in pairs}
     _write(
         path,
@@ -99,7 +108,7 @@ def write_comparison(
         ReportSettings.page_mb,
         runs,
         image_root,
-        title="Before and after",
+        title=f"Before and after: {' and '.join(names)}",
         headline=verdict_in_words(comparison),
         scope=f"Before: {before}. After: {after}. Items: {comparison.n}. Brackets are 95% intervals.",
         warnings=comparison.warnings,
@@ -123,34 +132,52 @@ def failures_of(*runs: Run) -> list[tuple[str, str]]:
             text = text.replace(photo.path, Path(photo.path).name)
         return str(without_local_paths(text))
 
-    return [(record.sample.id, error(record)) for run in runs for record in run.failures]
+    return [(record.name, error(record)) for run in runs for record in run.failures]
 
 
-def _levels(summary: Summary) -> Iterator[dict[str, Any]]:
-    """A card for each level, with its main figure if it ran."""
+def _levels(run: Run, summary: Summary) -> Iterator[dict[str, Any]]:
+    """A card for each level, with its main figures if it ran."""
+    ranges = summary.failures.ranges if summary.failures else {}
+
+    def figure(own: Estimate | None, style: Style, unit: str, key: str) -> dict[str, str]:
+        value, *ends = style(own).parts or ["-"]
+        interval = f"95% interval {' to '.join(ends)}" * bool(ends)
+        anywhere = " to ".join(str(style(end)) for end in ranges.get(key, ()))
+        return {"value": value, "unit": unit, "interval": interval, "range": anywhere}
+
+    def changed(arm: str) -> dict[str, str]:
+        some = any(r.correct(arm) != r.correct("tool") for r in run.records if arm in r.arms)
+        return {"Examples": examples.link(only=examples.changed_by(arm))} if some else {}
+
     arm, replaced = next(iter((summary.trajectory or {}).items()), ("", None))
-    policy, step = summary.policy, summary.step
-    questions = "Does having the tool help?", "Do the returned pixels matter?", "Does a call bring evidence?"
-    effects = (POINTS(own.ate if own else None) for own in (policy, replaced))
-    figures = *effects, GAP(step.mean_veg if step else None)
-    sentences = findings.policy(summary), findings.trajectory(summary), step and findings.evidence(step)
-    calls = {"Scored calls": Kind.SCORED, "Saturated calls": Kind.SATURATED}
-    targets = (
-        *({"Examples": examples.link(only=examples.changed_by(other))} for other in ("direct", arm)),
-        {words: examples.link(call=kind, reading=step.reading) for words, kind in calls.items() if step},
-    )
-    cards = zip(("Policy", "Trajectory", "Step"), questions, figures, sentences, targets, strict=True)
-    for name, question, figure, words, own in cards:
-        value, *ends = figure.parts or ["-"]
-        yield {
-            "name": name,
-            "question": question,
-            "value": value,
-            "unit": "mean VEG" if name == "Step" else "points",
-            "interval": f"95% interval {' to '.join(ends)}" if ends else "",
-            "words": words or "This level did not run.",
-            "links": own if words else {},
-        }
+    yield {
+        "name": "Policy",
+        "question": "Does having the tool help?",
+        "figures": [figure(summary.policy.ate if summary.policy else None, POINTS, "points", "policy.ate")],
+        "words": findings.policy(summary),
+        "links": changed("direct"),
+    }
+    yield {
+        "name": "Trajectory",
+        "question": "Do the returned pixels matter?",
+        "figures": [figure(replaced.ate if replaced else None, POINTS, "points", f"trajectory.{arm}.ate")],
+        "words": findings.trajectory(summary),
+        "links": changed(arm),
+    }
+    figures, links = [], {}
+    for step, key in zip(summary.step_levels, ("step", "step_free_text"), strict=False):
+        of = f" of {findings.KINDS[step.reading]}" * (len(summary.step_levels) > 1)
+        figures.append(figure(step.mean_veg, GAP, f"mean VEG{of}", f"{key}.mean_veg"))
+        for kind, some in ((Kind.SCORED, step.scored), (Kind.SATURATED, step.saturated.value)):
+            if some:
+                links[f"{kind.capitalize()} calls{of}"] = examples.link(call=kind, reading=step.reading)
+    yield {
+        "name": "Step",
+        "question": "Does a call bring evidence?",
+        "figures": figures or [figure(None, GAP, "mean VEG", "")],
+        "words": " ".join(findings.evidence(summary)),
+        "links": links,
+    }
 
 
 def _write(
@@ -163,6 +190,7 @@ def _write(
     **content: Any,
 ) -> None:
     numbers: dict[View, int] = {}
+    items = sorted(items, key=lambda item: examples.in_natural_order(item["id"]))
     data = {"items": items, "failures": failures_of(*runs), "groups": SHORT_NAMES, "kinds": list(Kind)}
     text = json.dumps(data, default=lambda view: numbers.setdefault(view, len(numbers)))
     script = Path(__file__).with_name("viewer.js").read_text(encoding="utf-8")
