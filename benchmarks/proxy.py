@@ -11,15 +11,17 @@ import base64
 import io
 import json
 import math
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -38,7 +40,7 @@ CHAT = "/v1/chat/completions"
 ADDED_MS, GROWTH_MIB = 10, 5
 
 
-async def upstream() -> None:
+async def upstream(port: int) -> None:
     """`user` is `NUMBER HABIT`. The reply names the number, so a crossed one shows."""
     state = Counter[str]()
 
@@ -88,7 +90,7 @@ async def upstream() -> None:
     routes = {CHAT: chat, "/tokenize": tokenize, "/detokenize": detokenize, "/state": report}
     app.add_routes(web.route("*", path, handler) for path, handler in routes.items())
     await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=1024).start()
     print(f"http://127.0.0.1:{runner.addresses[0][1]}", file=sys.stderr, flush=True)
     await asyncio.Event().wait()
 
@@ -172,6 +174,36 @@ class Bench:
         rate = round(requests / (time.perf_counter() - start))
         return {"lost_or_crossed": requests - sum(served), "a_second": rate, "mib_at_each_fifth": memory}
 
+    async def changes(self, clients: int, requests: int, restart: Callable[[], None]) -> dict[str, Any]:
+        """Load, with five reloads and a restart of the upstream. A client asks again after an error."""
+        numbers, counts, memory = iter(range(requests)), Counter[str](), []
+
+        async def outcome(number: int) -> str:
+            try:
+                async with self.post(self.proxy, number, "unsure", False) as response:
+                    reply = await response.json()
+            except aiohttp.ClientPayloadError:  # the proxy has broken off a reply that the upstream did
+                return "errors"
+            except aiohttp.ClientError:
+                return "lost_or_crossed"
+            own = response.status == 200 and reply["id"] == str(number)
+            return "served" if own else "errors" if response.status == 502 else "lost_or_crossed"
+
+        async def client() -> None:
+            for number in numbers:
+                if number % (requests // 5) == requests // 10:
+                    os.kill(self.pid, signal.SIGHUP)
+                    memory.append(self.resident_mib())
+                if number == requests // 2 + 1:
+                    await asyncio.to_thread(restart)
+                while (found := await outcome(number)) == "errors":
+                    counts[found] += 1
+                    await asyncio.sleep(0.5)
+                counts[found] += 1
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+        return {"lost_or_crossed": 0, **counts, "mib_at_each_fifth": memory}
+
     async def added(self, habit: str, count: int, *, cold: bool = False) -> dict[str, float]:
         """Through the proxy, less the same request sent straight, less the upstream's time on readings.
 
@@ -226,11 +258,14 @@ class Bench:
         )
 
 
-async def measure(direct: str, proxy: str, pid: int, clients: int, requests: int) -> dict[str, Any]:
+async def measure(
+    direct: str, proxy: str, pid: int, clients: int, requests: int, restart: Callable[[], None]
+) -> dict[str, Any]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         bench = Bench(session, direct, proxy, pid)
         results: dict[str, Any] = {"request_bytes": bench.use_image(160)}
         results["load"] = await bench.load(clients, requests)
+        results["changes"] = await bench.changes(clients, requests, restart)
         results["added"] = {
             "passed": await bench.added("unsure", 300),
             "answered": await bench.added("sure", 300),
@@ -245,13 +280,13 @@ async def measure(direct: str, proxy: str, pid: int, clients: int, requests: int
 
 
 def missed(results: dict[str, Any]) -> Iterator[str]:
-    if results["load"]["lost_or_crossed"]:
+    if results["load"]["lost_or_crossed"] or results["changes"]["lost_or_crossed"]:
         yield "replies were lost or crossed"
     if max(each["median_ms"] for each in results["added"].values()) >= ADDED_MS:
         yield f"it adds {ADDED_MS} ms or more"
     if results["upstream_dies"]["seen_as_errors"] != 500:
         yield "a broken stream ended cleanly"
-    for name in ("load", "upstream_dies", "client_hangs_up"):
+    for name in ("load", "changes", "upstream_dies", "client_hangs_up"):
         own = results[name]
         files, memory = own.get("open_files", [0]), own["mib_at_each_fifth"]
         if own.get("left_open") or files[-1] > files[0] or memory[-1] > memory[0] + GROWTH_MIB:
@@ -262,18 +297,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=5000)
-    parser.add_argument("--be-the-upstream", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--be-the-upstream", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.be_the_upstream:
-        asyncio.run(upstream())
+    if args.be_the_upstream is not None:
+        asyncio.run(upstream(args.be_the_upstream))
     with tempfile.TemporaryDirectory() as name:
         write_gate(folder := Path(name))
         serve = [Path(sys.executable).with_name("veg-rl"), "gate", "serve", "--gate", folder, "--port", 0]
-        with (
-            running(folder / "upstream.log", sys.executable, __file__, "--be-the-upstream") as (direct, _),
-            running(folder / "proxy.log", *serve, "--base-url", direct) as (proxy, pid),
-        ):
-            results = asyncio.run(measure(direct, proxy, pid, args.clients, args.requests))
+        be_upstream = folder / "upstream.log", sys.executable, __file__, "--be-the-upstream"
+        with ExitStack() as server:
+            direct, _ = server.enter_context(running(*be_upstream, 0))
+
+            def restart() -> None:
+                server.close()
+                server.enter_context(running(*be_upstream, direct.rpartition(":")[2]))
+
+            with running(folder / "proxy.log", *serve, "--base-url", direct) as (proxy, pid):
+                results = asyncio.run(measure(direct, proxy, pid, args.clients, args.requests, restart))
     results["missed"] = list(missed(results))
     print(json.dumps(results, indent=2))
     return bool(results["missed"])

@@ -29,7 +29,8 @@ from veg_rl.agent.rollout import calls_at
 from veg_rl.agent.tools import locate
 from veg_rl.agent.tools.tool import Attempt
 from veg_rl.data import load_samples
-from veg_rl.gating.proxy.history import History, Unjudged
+from veg_rl.gating.proxy.apis import Chat, Unjudged
+from veg_rl.gating.proxy.history import History
 from veg_rl.images import Box
 
 CASES = int(os.environ.get("FUZZ_CASES", 0))
@@ -300,7 +301,7 @@ REQUEST = {
 @fuzz(st.sampled_from(DIALECTS), broken(REQUEST))
 def test_proxy_requests(dialect, text):
     with suppress(Unjudged):
-        history = History.of(text.encode(errors="surrogatepass"), dialect)
+        history = History.of(text.encode(errors="surrogatepass"), dialect, Chat())
         question = history.question((640, 480))
         assert len(history.calls(dialect, question)) == sum(map(len, history.turns))
         assert len(question.letters) == len(question.options) and min(question.photo.size) > 0

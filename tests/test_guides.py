@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 import scouts
-from manual import commands
+import yaml
+from manual import blocks, commands
 from scripted import small_dialect, write_held_out, write_items
 from servers import serving
 
 from veg_rl.agent.loading import remember_dialect
 from veg_rl.cli import recipe
 from veg_rl.gating.proxy import serve_gate
+from veg_rl.gating.proxy.telemetry import Metrics
 
 RECIPE = "recipes/grpo_veg.py"
 SHORT = (
@@ -68,3 +70,5 @@ def test_gating(follow, monkeypatch, caplog):
         replaced["other.jsonl"] = scouts.write_items(Path("other"), scouts.MIX * 2, first=1000)
         follow("gate.md", replaced, {"audit": "--dialect veg_rl_dialect.yaml --counterfactuals 2"})
     assert Path("runs/gate-eval/evaluation.json").exists() and "Listening on" in caplog.text
+    (rule,) = yaml.safe_load(*blocks("guides/gate.md", "yaml"))["groups"][0]["rules"]
+    assert Metrics().registry.get_sample_value(rule["expr"].split()[0]) == 0

@@ -15,6 +15,7 @@ from veg_rl.agent import load_dialect
 from veg_rl.agent.loading import published_dialect
 from veg_rl.audit import run_audit
 from veg_rl.backends.remote.replies import Choice
+from veg_rl.gating.proxy.apis import Chat
 from veg_rl.gating.proxy.history import History
 from veg_rl.images import Box
 from veg_rl.markup import read_xml_call, write_xml_call
@@ -73,7 +74,7 @@ def test_a_call_that_a_server_parsed_is_restored_once(content):
 def test_the_proxy_finds_the_box_of_a_parsed_call():
     asked = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
     messages = [asked, {"role": "assistant", "tool_calls": [PARSED]}, {"role": "tool", "content": "ok"}]
-    history = History.of(json.dumps({"messages": messages}).encode(), QWEN)
+    history = History.of(json.dumps({"messages": messages}).encode(), QWEN, Chat())
     assert [own.box for own in history.calls(QWEN, QUESTION)] == [Box(200, 200, 400, 400)]
 
 

@@ -31,7 +31,8 @@ from veg_rl.agent import load_dialect
 from veg_rl.gating import Gate, GatedAgent
 from veg_rl.gating.features import Situation
 from veg_rl.gating.proxy import make_proxy
-from veg_rl.gating.proxy.history import History, Unjudged
+from veg_rl.gating.proxy.apis import Chat, Unjudged
+from veg_rl.gating.proxy.history import History
 
 LISTED = "\nA. north\nB. south\nC. east\nD. west\nGive the letter."
 IMAGE = Image.new("RGB", (200, 200))
@@ -226,7 +227,7 @@ def test_shadow_mode_only_logs_and_no_log_holds_a_key_or_content(gate, caplog, m
         response = chat(client, KNOWN)
         chat(client, KNOWN, model="other")
     assert response.headers["x-veg-gate-decision"] == "would-answer" and "tool_call" in response.text
-    assert "decision=would-answer score=" in caplog.text and "requests for 'other' pass" in caplog.text
+    assert "would-answer" in caplog.messages and "requests for 'other' pass" in caplog.text
     assert not re.search("secret|base64|way", caplog.text)
 
 
@@ -357,7 +358,7 @@ def test_a_proxy_that_could_not_work_or_would_lend_its_key_does_not_start(gate, 
             (["--port", httpx.URL(upstream.url).port], "cannot listen"),
             (["--port", 99999], "cannot listen"),
             (["--host", "0.0.0.0", "--port", 0], "set VEG_RL_GATE_KEY"),
-            (["--max-body-mb", 0], "1 or more"),
+            (["--max-body-mb", 0], "greater than or equal to 1"),
             (["--gate", "nowhere"], "holds no gate"),
         ]:
             code, _, said = veg_rl("gate", "serve", "--gate", gate, "--base-url", upstream.url, *words)
@@ -370,7 +371,7 @@ def test_a_proxy_that_could_not_work_or_would_lend_its_key_does_not_start(gate, 
 
 
 def history(*messages, dialect=DIALECT):
-    return History.of(json.dumps({"messages": messages}).encode(), dialect)
+    return History.of(json.dumps({"messages": messages}).encode(), dialect, Chat())
 
 
 def test_the_history_is_that_of_the_last_question():

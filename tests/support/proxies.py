@@ -11,7 +11,8 @@ from veg_rl.gating.proxy import make_proxy
 
 @contextmanager
 def proxying(gate, upstream, **options):
-    """Yields its root URL."""
+    """Yields its root URL. Unless `check_share` is given, it answers every conversation that it may."""
+    options = {"check_share": 0} | options
     server = uvicorn.Server(
         uvicorn.Config(make_proxy(gate, upstream, **options), log_config=None, access_log=False)
     )

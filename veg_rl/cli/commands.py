@@ -1,5 +1,6 @@
 """The `veg-rl` command."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
@@ -61,10 +62,6 @@ def _parser() -> ArgumentParser:
         "check", _check, flags.CHECK, "find out in seconds whether a set-up can be trusted", "--model MODEL"
     )
     check.add_argument("--show-context", action="store_true", help="Print the exact context that is scored.")
-    for own in (audit, survey, teach, check):
-        own.add_argument(
-            "--config", metavar="YAML", type=Path, help="Values of flags. Typed flags override them."
-        )
 
     report = add("report", _report, flags.REPORT, "summarise a run folder again, with no model", "DIR")
     report.add_argument("folder", metavar="DIR")
@@ -126,7 +123,7 @@ def _parser() -> ArgumentParser:
         f"--gate DIR {both}",
         gates,
     )
-    add(
+    serve = add(
         "serve",
         _serve,
         flags.GATE_SERVE,
@@ -142,6 +139,10 @@ def _parser() -> ArgumentParser:
         "--data ITEMS --out DIR",
     )
 
+    for own in (audit, survey, teach, check, serve):
+        own.add_argument(
+            "--config", metavar="YAML", type=Path, help="Values of flags. Typed flags override them."
+        )
     for own in (teach, audit, survey, check, report, compare, curve, merge, adapter, fit, evaluate, verl):
         add_json_flag(own)
     return parser
@@ -315,9 +316,12 @@ def _evaluate(args: Namespace) -> int:
 
 
 def _serve(args: Namespace) -> int:
-    values = flags.GATE_SERVE.values(args)
+    values = flags.GATE_SERVE.values(args, args.config and flags.GATE_SERVE.read_file(args.config))
     from veg_rl.gating.proxy import serve_gate
+    from veg_rl.gating.proxy.telemetry import JsonLines
 
+    for handler in logging.getLogger("veg_rl").handlers:
+        handler.setFormatter(JsonLines())
     try:
         serve_gate(**values)
     except KeyboardInterrupt:  # it has shut down already, and has no work to keep

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from veg_rl.settings.fields import NAME, Count, Flag
+from veg_rl.settings.fields import NAME, Count, Flag, Share
 
 
 @dataclass
@@ -24,5 +24,8 @@ class ProxySettings:
     ] = None
     model: Annotated[str | None, "What requests call the model, if not as the gate does.", NAME] = None
     shadow: Annotated[bool, "Log each decision, and pass every request on."] = False
+    check_share: Annotated[
+        Share, "Of conversations, let through to check the gate against. 0 turns all checks of drift off."
+    ] = 0.1
     # An 8K photograph, as PNG in base64, is under that.
     max_body_mb: Annotated[Count, "A larger request gets the status 413."] = 128

@@ -8,10 +8,12 @@ from statistics import fmean
 import numpy as np
 
 from veg_rl.errors import InputError
+from veg_rl.gating.drift import Expected
 from veg_rl.gating.fit.boosting import Booster
 from veg_rl.gating.fit.candidates import choose, gainful_limit, loss_bound
 from veg_rl.gating.fit.stops import AuditedRollout, Figures, Sweep, ended_at, paired_figures, random_stops
 from veg_rl.gating.gate import CANDIDATE_NAMES, Candidate, Scorer
+from veg_rl.matching import matches
 
 Folds = Sequence[Sequence[AuditedRollout]]
 
@@ -111,6 +113,18 @@ def cross_fitted(folds: Folds, fits: Sequence[Fit], seed: int) -> Figures:
         "rules": {name: figures(own) for name, own in others.items()},
         **_quality(unseen),
     }
+
+
+def expected(folds: Folds, fits: Sequence[Fit]) -> Expected:
+    """For the proxy's checks of drift. `fits` are as for `cross_fitted`."""
+    disagreements, confidences = [], []
+    for rollout, fit in ((own, fit) for fold, fit in zip(folds, fits, strict=True) for own in fold):
+        if rollout.stops and (first := rollout.stops[0].belief):
+            confidences.append((rollout.cluster, first.top))
+        stop = fit.stop(rollout, fit.chosen)
+        if stop is not None and rollout.answer and (belief := rollout.stops[stop].belief):
+            disagreements.append((rollout.cluster, not matches(belief.answer, rollout.answer)))
+    return Expected.of(disagreements, confidences)
 
 
 def _quality(unseen: Sequence[tuple[AuditedRollout, Fit]]) -> Figures:

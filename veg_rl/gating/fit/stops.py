@@ -44,6 +44,7 @@ class AuditedRollout:
     correct: bool
     due: int | None  # the stop where the model should have answered, given its group; None if unscored
     cluster: str
+    answer: str | None = None  # the model's own, with no gate
 
     @classmethod
     def of(cls, diagnosis: Diagnosis, dialect: Dialect) -> Self:
@@ -57,8 +58,8 @@ class AuditedRollout:
             right = sample.solved_by(answer, diagnosis.accepted)
             stops.append(Stop(calls, belief, situation, right, right and bool(diagnosis.saturated[calls])))
         photo, kind = sample.question.photo, kind_of(sample.question)
-        due = _due(diagnosis)
-        return cls(photo, kind, tuple(stops), len(trajectory.calls), diagnosis.correct, due, sample.unit)
+        ended = len(trajectory.calls), diagnosis.correct, _due(diagnosis)
+        return cls(photo, kind, tuple(stops), *ended, sample.unit, trajectory.answer)
 
     @property
     def labels(self) -> list[bool | None]:

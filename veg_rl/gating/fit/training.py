@@ -16,7 +16,7 @@ from veg_rl.errors import InputError
 from veg_rl.files import check_writable, without_local_paths
 from veg_rl.gating.features import KIND_NAMES, Kind
 from veg_rl.gating.fit.candidates import clusters_needed, least_budget
-from veg_rl.gating.fit.procedure import Folds, Procedure, cross_fitted
+from veg_rl.gating.fit.procedure import Folds, Procedure, cross_fitted, expected
 from veg_rl.gating.fit.stops import AuditedRollout
 from veg_rl.gating.gate import FORMAT_VERSION, Gate, Rule, dialect_changes, same_model
 from veg_rl.images import Photo, View
@@ -131,7 +131,8 @@ def _rule(rollouts: Sequence[AuditedRollout], budget: float, seed: int) -> Rule:
             f"no candidate saves a call within a budget of {budget:g}{also}; "
             "audit more images, or raise the budget"
         )
-    figures = cross_fitted(folds, [procedure.fit(without=index) for index in range(len(folds))], seed)
+    fits = [procedure.fit(without=index) for index in range(len(folds))]
+    figures = cross_fitted(folds, fits, seed) | {"expected": expected(folds, fits).model_dump(mode="json")}
     limit = final.thresholds.get("call_limit")
     widths, heights = zip(*(rollout.photo.size for rollout in rollouts), strict=True)
     return Rule(

@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
+from itertools import accumulate
 from typing import Any, Self
 
 from PIL import Image
 from pydantic import BaseModel, Field
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from veg_rl.agent.calls import find_calls
 from veg_rl.agent.dialect import Dialect
@@ -18,6 +20,8 @@ from veg_rl.agent.tasks import run
 from veg_rl.agent.tools import locate
 from veg_rl.agent.tools.tool import Attempt
 from veg_rl.data.wording import take_apart
+from veg_rl.gating.features import Kind
+from veg_rl.gating.proxy.apis import MALFORMED, Api, Unjudged
 from veg_rl.images import Photo, Size
 from veg_rl.messages import Said
 from veg_rl.nouns import Call, Question
@@ -34,10 +38,6 @@ _HEADERS = (2**10, 2**18, None)  # characters of base64 in which an image's size
 _BETWEEN_PHRASES = re.compile(r"\$\{?\w+\}?|\n")
 _SHORTEST_PHRASE = 5  # characters
 _GLUED = re.compile(r"(?<=\?)(?=\(?A[.)])")
-
-
-class Unjudged(Exception):
-    """The request passes unchanged. The argument is the reason, as a short metric label."""
 
 
 class _Request(BaseModel):
@@ -57,13 +57,15 @@ class History:
     starts: tuple[int, ...]  # how many messages came before each turn, and before the one that is asked for
     video: bool  # its images are taken for frames once the model has chosen among them
     offers_the_tool: bool
+    encoded: tuple[bytes, ...]  # each message as JSON, so that no reading has to write its images again
+    digests: tuple[bytes, ...]  # of each message and all before it
 
     @classmethod
-    def of(cls, raw: bytes, dialect: Dialect, *, several_images: bool = False) -> Self:
+    def of(cls, raw: bytes, dialect: Dialect, api: Api, *, several_images: bool = False) -> Self:
         try:
-            body = from_json(raw)
+            body = api.as_chat(from_json(raw))
             messages = _Request.model_validate(body).messages
-        except ValueError:
+        except MALFORMED:
             raise Unjudged("unreadable") from None
         if not all(message.role for message in messages):
             raise Unjudged("unreadable")
@@ -89,7 +91,19 @@ class History:
         prompts = [_lines(message) for message in messages if message.role in ("system", "user")]
         offered = bool(turns) or _offers(dialect, body, prompts)
         sizes = tuple(map(_size, images))
-        return cls(body, parts.options if parts else (), sizes, turns, starts, video, offered)
+        encoded = tuple(map(to_json, body["messages"]))
+        digests = tuple(accumulate((sha256(own).digest() for own in encoded), _joined))
+        options = parts.options if parts else ()
+        return cls(body, options, sizes, turns, starts, video, offered, encoded, digests)
+
+    @property
+    def kind(self) -> Kind:
+        return "options" if self.options else "free_text"
+
+    @property
+    def conversation(self) -> bytes:
+        """A digest that is the same at each of its turns, and in every replica."""
+        return self.digests[self.starts[0] - 1]
 
     def question(self, typical_size: Sequence[int]) -> Question:
         first, *more = (Photo("", "", size or Size(*typical_size)) for size in self.sizes)
@@ -102,6 +116,10 @@ class History:
                 located = locate(Attempt(dialect, question, calls, attempt, turn, 0), run_code=False)
                 calls.append(run(None, located))
         return calls
+
+
+def _joined(one: bytes, other: bytes) -> bytes:
+    return sha256(one + other).digest()
 
 
 def _lines(message: Said) -> str:

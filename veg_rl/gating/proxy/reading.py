@@ -59,7 +59,7 @@ class Reader:
     async def recall(self, upto: int, recent: Recent, *, fresh: bool) -> Belief | None:
         """`believe`, cached by client and messages. `fresh` bypasses the cache."""
         keys = [value.hex() for name, value in self.headers if name == b"authorization"]
-        messages = self.history.body["messages"][:upto]
+        messages = self.history.digests[upto - 1].hex()
         key = sha256(to_json([self.target.hex(), keys, self._kept(), messages])).digest()
         if fresh or (belief := recent.get(key)) is None:
             belief = recent[key] = await self.believe(upto)
@@ -121,8 +121,9 @@ class Reader:
     async def _ask(self, upto: int, opening: str, fields: dict[str, Any]) -> ChatReply:
         body = self.history.body
         request = self._kept() | CONTINUE | fields | ({"tool_choice": "none"} if body.get("tools") else {})
-        request["messages"] = [*body["messages"][:upto], {"role": "assistant", "content": opening}]
-        status, content = await self.upstream.post(self.target, self.headers, to_json(request))
+        messages = [*self.history.encoded[:upto], to_json({"role": "assistant", "content": opening})]
+        written = b'{"messages":[%b],%b' % (b",".join(messages), to_json(request)[1:])
+        status, content = await self.upstream.ask(self.target, self.headers, written)
         if status != 200:
             raise BackendError(f"the upstream answered {status}")  # its body may quote the request
         try:
@@ -156,7 +157,7 @@ class Reader:
 
     async def _tokenizer(self, path: bytes, body: dict[str, Any], key: str) -> Any:
         named = {"model": self.history.body.get("model"), **body}
-        status, content = await self.upstream.post(path, self.headers, to_json(named))
+        status, content = await self.upstream.ask(path, self.headers, to_json(named))
         if status in (401, 408, 429) or (status >= 500 and status != 501):  # may be temporary: do not cache
             raise BackendError(f"the upstream answered {status}")
         return content.get(key) if status == 200 and isinstance(content, dict) else None

@@ -1,13 +1,13 @@
 """One request, from its first byte to its last: admitted, judged, then answered or passed on."""
 
 import hmac
-import json
 import logging
+import re
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 import httpx
@@ -16,7 +16,9 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from veg_rl.gating.proxy.judging import Decider, Decision, Metrics
+from veg_rl.gating.proxy.apis import APIS
+from veg_rl.gating.proxy.judging import Decider, Decision
+from veg_rl.gating.proxy.telemetry import Metrics
 from veg_rl.gating.proxy.upstream import Headers, Upstream, end_to_end
 
 log = logging.getLogger(__name__)
@@ -24,43 +26,12 @@ log = logging.getLogger(__name__)
 _LAST_EVENT = b"data: [DONE]"
 BODY_SECONDS = 30  # that a client may stall for
 _SLOWEST = 2**14  # bytes a second
-_OF_THE_READING = ("choices", "usage", "prompt_token_ids", "prompt_text", "prompt_logprobs")
-
-
-def answer(decision: Decision) -> Response:
-    """The chat completion. Its `id`, `usage` and unknown fields come from the upstream's reading."""
-    request, reading = decision.request, decision.reading
-    reply_id = f"chatcmpl-{uuid.uuid4().hex}"
-    envelope = {"id": reply_id, "created": int(time.time()), "model": request.get("model")}
-    envelope |= {name: value for name, value in reading.items() if name not in _OF_THE_READING}
-    text = _stopped(decision.text, request)
-    if request.get("stream"):
-        usage = reading.get("usage") if (request.get("stream_options") or {}).get("include_usage") else None
-        events = [*map(json.dumps, _chunks(envelope, text, usage)), "[DONE]"]
-        return Response("".join(f"data: {event}\n\n" for event in events), media_type="text/event-stream")
-    message = {"role": "assistant", "content": text}
-    choices = [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
-    content = envelope | {"object": "chat.completion", "choices": choices, "usage": reading.get("usage")}
-    return Response(json.dumps(content), media_type="application/json")
-
-
-def _stopped(text: str, request: dict[str, Any]) -> str:
-    stops = request.get("stop") or []
-    kept = bool(request.get("include_stop_str_in_output"))
-    for stop in [stops] if isinstance(stops, str) else stops:
-        if stop and stop in text:
-            text = text[: text.index(stop) + kept * len(stop)]
-    return text
-
-
-def _chunks(envelope: dict[str, Any], text: str, usage: Any) -> Iterator[dict[str, Any]]:
-    envelope = envelope | {"object": "chat.completion.chunk"}
-    opening = {"role": "assistant", "content": ""}
-    for delta, finish in ((opening, None), ({"content": text}, None), ({}, "stop")):
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
-        yield envelope | {"choices": [choice]}
-    if usage:
-        yield envelope | {"choices": [], "usage": usage}
+_LONGEST_CHECKED = 2**22  # bytes of a reply that are kept, to hold its answer against the gate's
+_NOT_GENERATING = re.compile(
+    rb".*/(embeddings|score|rerank|count_tokens|input_tokens|cancel|\w+_lora_adapter)"
+)
+_OTHER_ROUTE = Decision("unjudged", "other_route")
+_REQUEST_ID = re.compile("[A-Za-z0-9_.-]{1,64}")
 
 
 @dataclass
@@ -69,8 +40,12 @@ class _Reply:
 
     send: Send
     tail: bytes = b""
+    check: Callable[[bytes], Awaitable[bool | None]] | None = None  # to be given the whole reply
+    kept: bytearray = field(default_factory=bytearray)
 
     async def __call__(self, message: Message) -> None:
+        if self.check and len(self.kept) < _LONGEST_CHECKED:
+            self.kept += message.get("body", b"")
         self.tail = (self.tail + message.get("body", b""))[-2 * len(_LAST_EVENT) :]
         await self.send(message)
 
@@ -79,7 +54,7 @@ class _Reply:
         return self.tail.rstrip().endswith(_LAST_EVENT)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Relay:
     """A raw ASGI app, because a FastAPI handler would keep working after the client disconnects."""
 
@@ -88,12 +63,14 @@ class Relay:
     metrics: Metrics
     key: str
     max_body: int
-    shadow: bool
 
-    def refusal(self, request: Request) -> Response | None:
+    def admits(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         known = scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self.key.encode())
-        return None if known or not self.key else self._error(401, "unauthorized", "wrong or missing key")
+        return known or not self.key
+
+    def refusal(self, request: Request) -> Response | None:
+        return None if self.admits(request) else self._error(401, "unauthorized", "wrong or missing key")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -106,8 +83,8 @@ class Relay:
             if isinstance(admitted, Response):
                 await admitted(scope, receive, send)
                 return
+            reply, last = _Reply(send), None
             async with anyio.create_task_group() as tasks:
-                reply = _Reply(send)
                 tasks.start_soon(self._end_if_the_client_leaves, receive, reply, tasks.cancel_scope)
                 last = await self._serve(request, admitted, reply)
                 tasks.cancel_scope.cancel()
@@ -115,6 +92,9 @@ class Relay:
                 with anyio.CancelScope(shield=True):
                     if last is not None:
                         await send({"type": "http.response.body", "body": last})
+            whole = (last is not None or reply.ended) and len(reply.kept) < _LONGEST_CHECKED
+            if whole and reply.check and (agreed := await reply.check(bytes(reply.kept))) is not None:
+                self.metrics.checks.labels("agreed" if agreed else "disagreed").inc()
 
     async def _end_if_the_client_leaves(
         self, receive: Receive, reply: _Reply, work: anyio.CancelScope
@@ -147,21 +127,24 @@ class Relay:
                 return reply
         return self._error(413, "too_large", f"the body is over {self.max_body} bytes (--max-body-mb)")
 
-    async def _serve(self, request: Request, body: bytes, send: Send) -> bytes | None:
+    async def _serve(self, request: Request, body: bytes, send: _Reply) -> bytes | None:
         """Sends all of the reply but its end, which it returns. None breaks the connection."""
         path, query = request.scope["raw_path"], request.scope["query_string"]
         path = path if path.startswith(b"/v1/") else b"/v1" + path
-        target = path + b"?" + query if query else path
+        query = query and b"?" + query
         headers = end_to_end(request.headers.raw, b"content-length", b"authorization" if self.key else b"")
         told: Headers = []
-        if request.method == "POST" and path.rstrip(b"/") == b"/v1/chat/completions":
-            start = time.perf_counter()
-            decision = await self.judge.decide(target, headers, body)
-            told = self.metrics.record(decision, time.perf_counter() - start)
-            if decision.action == "answer" and not self.shadow:
-                return await _begin(answer(decision), told, send)
+        if request.method == "POST" and not _NOT_GENERATING.fullmatch(route := path.rstrip(b"/")):
+            start, judge, api = time.perf_counter(), self.judge, APIS.get(route)
+            decision = await judge.decide(api, query, headers, body) if api else _OTHER_ROUTE
+            told = self.metrics.record(_told(decision, request, judge), time.perf_counter() - start)
+            if api and decision.answer:
+                return await _begin(api.reply(decision.answer), told, send)
+            if api and decision.checked:
+                send.check = partial(judge.check, decision.checked, api)
+                headers = end_to_end(headers, b"accept-encoding")
         try:
-            response = await self.upstream.send(request.method, target, headers, body)
+            response = await self.upstream.send(request.method, path + query, headers, body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             status, cause = 504 if isinstance(error, httpx.TimeoutException) else 502, type(error).__name__
             log.warning("The upstream gave no reply: %s.", cause)
@@ -188,6 +171,15 @@ class Relay:
         self.metrics.failures.labels(cause).inc()
         error = {"message": f"veg-rl gate: {message}", "type": cause, "param": None, "code": status}
         return JSONResponse({"error": error}, status)
+
+
+def _told(decision: Decision, request: Request, judge: Decider) -> dict[str, str | float]:
+    """A client's own id for its request is kept, unless it could be text."""
+    own = _REQUEST_ID.fullmatch(request.headers.get("x-request-id", ""))
+    told: dict[str, str | float] = {"request_id": own[0] if own else uuid.uuid4().hex, "gate": judge.digest}
+    if decision.score is None or decision.calls is None:
+        return told | {"decision": decision.action, "reason": decision.reason}
+    return told | {"decision": decision.action, "score": decision.score, "calls": decision.calls}
 
 
 async def _begin(response: Response, told: Headers, send: Send) -> bytes:

@@ -63,9 +63,9 @@ class Upstream:
             if len(self._idle) > _MOST_IDLE:
                 await self._idle.pop(0).aclose()
 
-    async def post(self, target: bytes, headers: Headers, content: bytes) -> tuple[int, Any]:
-        """The status, and the JSON if there is any."""
-        response = await self.send("POST", target, headers, content)
+    async def ask(self, target: bytes, headers: Headers, content: bytes = b"") -> tuple[int, Any]:
+        """POST any content, or else GET. Returns the status, and the JSON if there is any."""
+        response = await self.send("POST" if content else "GET", target, headers, content)
         try:
             return response.status_code, from_json(await response.aread())
         except ValueError:
