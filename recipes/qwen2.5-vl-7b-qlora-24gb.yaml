@@ -3,7 +3,8 @@
 #   CUDA_VISIBLE_DEVICES=0 accelerate launch --num_processes 1 recipes/grpo_veg.py \
 #       --config recipes/qwen2.5-vl-7b-qlora-24gb.yaml --dataset_name ITEMS
 #
-# Status: never run. The settings are a starting point, and the memory that they need is not measured.
+# Status: never run. For prompts of 1,700 tokens the recipe forecasts 9.4 GiB if each rollout makes one call, and
+# 21.4 GiB if all eight use their whole budget. Of that, 6.7 GiB are weights. The vision encoder's work is not counted.
 model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
 dialect: deepeyes # the tool that DeepEyes trained this model to use
 max_calls: 3

@@ -20,7 +20,7 @@ from scripted import make_samples, small_dialect
 from veg_rl import InputError
 from veg_rl.agent.prompts import answer_slot, conversation
 from veg_rl.agent.rollout import calls_at
-from veg_rl.audit import AuditSettings, Model, run_audit
+from veg_rl.audit import AuditSettings, Model, merge_adapter, run_audit
 from veg_rl.audit.store.folder import Run
 from veg_rl.backends.checkpoint import Checkpoint
 from veg_rl.backends.hf.backend import TransformersBackend
@@ -31,6 +31,7 @@ from veg_rl.errors import BackendError
 from veg_rl.images import Box, Photo
 from veg_rl.nouns import Trajectory, Turn
 from veg_rl.protocol import Completion, Decoding, Failure, Generate, Message, Score, Scores
+from veg_rl.rewards.teaching import teach
 
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENGINE_ARGS = {"enforce_eager": True, "max_model_len": 2048, "max_num_seqs": 4}
@@ -191,6 +192,27 @@ class TestServer:
     def test_check_passes(self, server):
         command = [Path(sys.executable).with_name("veg-rl"), "check", "--model", SMOL, "--dialect", "plain"]
         assert subprocess.run([*command, "--base-url", server]).returncode == 0
+
+
+@pytest.mark.vllm
+def test_a_merged_qlora_adapter_is_served_with_its_own_readings(tmp_path):
+    items, taught = write_signs(tmp_path / "items"), tmp_path / "taught"
+    steps = {"max_steps": 2, "gradient_accumulation_steps": 1, "learning_rate": 1e-3, "warmup_steps": 0}
+    teach(SMOL, items, taught, dialect="plain", use_peft=True, load_in_4bit=True, **steps)
+    merged = merge_adapter(taught, tmp_path / "merged")["out"]
+
+    def scores(name, model, **options):
+        options |= {"levels": "step", "crops": "gold", "counterfactuals": 2, "limit": 1, "skip_check": True}
+        run_audit(model, items, tmp_path / name, **options)
+        (record,) = Run.open(tmp_path / name).records
+        return [score for reading in record.arms["tool"].evidence.all_readings for score in reading.logprobs]
+
+    adapted, before = scores("adapter", taught), scores("base", SMOL, dialect="plain", load_in_4bit=True)
+    flags = ["--mm-processor-kwargs", json.dumps(DIALECT.images.processor)]
+    with serving(merged, tmp_path / "log", flags) as url:
+        served = scores("served", merged, base_url=f"{url}/v1")
+    print(f"largest difference {max(abs(a - b) for a, b in zip(adapted, served, strict=True)):.1e}")
+    assert served == approx(adapted, abs=1e-3) and adapted != approx(before, abs=0.01)
 
 
 @pytest.mark.vllm
