@@ -145,7 +145,7 @@ def test_the_recipe_leaves_every_stage_and_repeats_none(clone, checkpoint, tmp_p
     if not short:
         runs = out, out / "arms/recipe/seed-1", out / "arms/outcome_only/seed-0"
         first, second, plain = (json.loads((run / "trained/recipe.json").read_text()) for run in runs)
-        assert first["model"] == second["model"] == plain["model"] and plain["survey"] is None
+        assert first["model"] == second["model"] == plain["model"] and not plain["recipe"]["survey"]
         assert [name for name, value in first["training"].items() if second["training"][name] != value] == [
             "seed"
         ]
