@@ -190,7 +190,7 @@ def test_every_dialect_describes_the_tool_and_reads_the_calls_that_it_writes(nam
         (["--tool", "ocr=own.py:f", "--tool", "ocr=own.py:g"], "two functions are given for the tool ocr"),
         (["--tool", "image_zoom_in_tool=own.py:f"], "two tools are called image_zoom_in_tool"),
         (["--tool", "two words=own.py:f"], "bad --tool"),
-        (["--config", "own.yaml"], "own.yaml: a file cannot name code to run; give --tool"),
+        (["--config", "own.yaml"], "own.yaml: a file cannot allow code to run"),
     ],
 )
 def test_bad_flags(veg_rl, tmp_path, flags, error):

@@ -144,7 +144,7 @@ def test_guards_of_a_clean_model(summary):
 def test_words_claim_no_more_than_the_intervals(summary):
     text = " ".join(format_summary(summary).split())
     assert "The tool has no clear effect on accuracy: 80.0% with it, 50.0% without" in text
-    assert "40% of rollouts are Calibrated" in text
+    assert "40.0% of rollouts are Calibrated" in text
     assert "fewer than 30 images" in text
 
 
@@ -278,7 +278,7 @@ def test_a_folder_with_another_run_is_refused_and_untouched(samples, tmp_path, c
 
 def test_two_writers_cannot_share_a_folder(samples, tmp_path):
     audit(Planted(), samples[:1], tmp_path)
-    with appending(tmp_path, Run.open(tmp_path).manifest), pytest.raises(InputError, match="another audit"):
+    with appending(tmp_path, Run.open(tmp_path).manifest), pytest.raises(InputError, match="another run"):
         audit(Planted(), samples[:1], tmp_path)
 
 

@@ -84,7 +84,7 @@ def test_gain_and_harm_are_told_apart(summary):
 
 def test_the_report_opens_with_the_largest_cause(summary, run):
     for text in (format_summary(summary), (run / "report.html").read_text().partition("</header>")[0]):
-        assert "The largest cause: 25.0 [" in text
+        assert "commonest fault of a whole rollout: 25.0 [" in text
         assert "aim away from the evidence. Check the unit of the boxes" in in_one_line(text)
 
 
@@ -95,14 +95,14 @@ def test_malformed_calls_are_their_own_cause(samples, tmp_path):
 
 def test_no_cause_is_named_from_readings_that_cannot_be_trusted(samples, tmp_path):
     summary = audit(Planted(PLANTED, mass=0.1), samples, tmp_path, levels="step")
-    assert counts(summary) and "largest cause" not in format_summary(summary)
+    assert counts(summary) and "commonest fault" not in format_summary(summary)
 
 
 def test_calls_that_we_make_are_not_the_models_looks_or_its_fault(tmp_path):
     samples = make_samples(tmp_path, ["knows", "knows", "rescued"])
     summary = audit(Planted(PLANTED), samples, tmp_path / "run", levels="step", crops="gold")
     assert (summary["wrong_priors"]["looks"], summary["wrong_priors"]["rescued"]) == (None, 1)
-    assert counts(summary) == {"already_knew": 2} and "largest cause" not in format_summary(summary)
+    assert counts(summary) == {"already_knew": 2} and "commonest fault" not in format_summary(summary)
 
 
 def test_compare_says_how_much_of_a_gain_needs_no_tool(samples, run, tmp_path):

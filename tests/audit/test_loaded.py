@@ -195,12 +195,12 @@ def test_an_audit_takes_it_and_does_not_resume_after_a_step(pair, items, tmp_pat
 
 def test_a_gated_agent_follows_the_weights(pair, items):
     gate, asked = ROOT / "tests/fixtures/v1/gate", (items.with_name("0.png"), "Which way?", OPTIONS)
-    with GatedAgent(gate, pair, dialect=DIALECT) as agent:
+    with GatedAgent(gate, pair, dialect=DIALECT, force=True) as agent:
         before = agent.ask(*asked).trajectory
         for weight in pair[0].model.parameters():
             weight.data = weight.data.flip(0)
         after = agent.ask(*asked).trajectory
-    assert before != after == GatedAgent(gate, pair, dialect=DIALECT).ask(*asked).trajectory
+    assert before != after == GatedAgent(gate, pair, dialect=DIALECT, force=True).ask(*asked).trajectory
 
 
 def test_what_would_hang_or_mislead_is_refused(pair, checkpoint, figures, tmp_path):

@@ -182,8 +182,8 @@ def test_the_command_exits_0_and_keeps_the_order(veg_rl, runs):
     code, out, _ = veg_rl("compare", *runs[::-1], "--json")
     assert (code, [run["folder"] for run in json.loads(out)["runs"]]) == (0, list(map(str, runs[::-1])))
     code, out, _ = veg_rl("compare", *runs, "--name", "A", "--name", "B", "--name", "C")
-    assert code == 0 and re.search(r"\nCalibrated, change +\+40\.0 \[.*\] +-20\.0 \[", out)
-    assert re.search(r"\nRandom crop ATE, change +0\.0 \[.*\] +\+60\.0 \[", out)
+    assert code == 0 and re.search(r"\nCalibrated, change in points +\+40\.0 \[.*\] +-20\.0 \[", out)
+    assert re.search(r"\nRandom crop ATE, change in points +0\.0 \[.*\] +\+60\.0 \[", out)
     code, out, _ = veg_rl("compare", *runs, *runs[:2])  # too many for a column each
     assert code == 0 and re.search(
         r"\nveg/after \(2\) +100\.0 +1\.00 +\+0\.628 +0\.0 +40\.0 +0\.0 +60\.0\n", out
@@ -249,7 +249,7 @@ def test_an_export_holds_the_comparisons_figures(runs, many, tmp_path):
         f"{name}.{kind}" for name in ("curves", "runs", "changes") for kind in ("svg", "pdf")
     }
     change = many["runs"][1]["comparison"]["groups"]["calibrated"]
-    row = rows(tmp_path / "comparison.csv", "name")["Calibrated, change",]
+    row = rows(tmp_path / "comparison.csv", "name")["Calibrated, change in points",]
     assert [float(row[AWKWARD[1] + end]) for end in ("", ", low", ", high")] == approx(
         [40, *(100 * end for end in change["change_ci"])], abs=0.05
     )

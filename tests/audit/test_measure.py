@@ -326,7 +326,7 @@ def test_the_notebook_shows_the_box_each_crop_and_the_gaps(photo):
         whole, (0xD5, 0x5E, 0), (85, 126)
     )  # 200 pixels are now 420
     assert [shows(crop, MARK) for crop in crops] == [True, False, False, False]
-    figures = re.findall(r"[+-]\d\.\d+", page.text.partition("Counterfactuals")[2])
+    figures = re.findall(r"[+-]\d\.\d+", page.text.partition("Random crops")[2])
     assert figures == ["-0.200", "+0.980", *["-0.600"] * 3, "+1.580"] and "Calibrated" in page.text
 
 

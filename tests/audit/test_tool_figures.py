@@ -106,7 +106,7 @@ def test_a_run_of_searches_says_why_it_has_no_veg(audit):
     assert of(summary["step"], "mean_veg", "mean_dm_real") == [None, None]
     for sentence in (
         "The only call has no VEG: its tool has no counterfactual.",
-        "while tools with no counterfactual work as before, has no clear effect",
+        "while tools that take no region work as before, has no clear effect",
         "The trajectory level leaves their results unchanged.",
     ):
         assert sentence in words(summary)

@@ -93,7 +93,7 @@ def test_scores_that_ignore_the_pixels_are_refused_by_every_reader(audit, before
         with pytest.raises(InputError, match="ignore the pixels"):
             read()
     assert compare(blind, before, force=True)["verdict"] == "inconclusive"
-    assert "largest cause" not in format_summary(report(blind))
+    assert "commonest fault" not in format_summary(report(blind))
 
 
 @pytest.mark.parametrize("count", [191, 800])
@@ -123,7 +123,7 @@ def test_a_model_that_calls_too_little_is_told_so(audit, tmp_path):
     habits = HABITS | {"misses": Habit(WRONG, SURE, HUNCH, 0)}
     items = make_samples(tmp_path, ["never"] * 11 + ["misses"] * 7 + ["knows"] * 2)
     text = " ".join(format_summary(report(audit(Planted(habits), items))).split())
-    assert "The model may call too little" in text and "A gate" not in text.partition("largest cause")[2]
+    assert "The model may call too little" in text and "A gate" not in text.partition("commonest fault")[2]
 
 
 def test_free_text_that_is_never_likely_fails_the_readout_guard(audit, tmp_path):
@@ -132,7 +132,7 @@ def test_free_text_that_is_never_likely_fails_the_readout_guard(audit, tmp_path)
             return Scores((math.log(1e-6) + super()._score(request).logprobs[0],), (1,))
 
     summary = report(audit(InLetters(lambda *_: (0, 0, 100, 100)), write_pages(tmp_path, ["marked"] * 12)))
-    assert not summary["guards"]["readout"]["ok"] and "largest cause" not in format_summary(summary)
+    assert not summary["guards"]["readout"]["ok"] and "commonest fault" not in format_summary(summary)
 
 
 def test_a_guessed_dialect_is_named(before, tmp_path):

@@ -66,7 +66,7 @@ def test_the_first_matching_rule_gives_the_group(diagnosis, group):
 
 
 def test_veg_and_its_placebo_by_hand():
-    step = Step(1, False, before=0.1, after=0.9, swapped=(0.4, 0.1, -0.2))
+    step = Step(1, False, before=0.1, after=0.9, swapped=(0.4, 0.1, -0.2), epsilon=0.01)
     assert [step.dm_real, step.dm_cf, step.veg] == approx([0.8, 0, 0.8])
     assert [step.placebo(draw) for draw in range(3)] == approx(
         [v * math.sqrt(8 / 9) for v in (0.45, 0, -0.45)]
