@@ -105,7 +105,7 @@ def test_a_run_of_searches_says_why_it_has_no_veg(audit):
     summary = audit([SEARCH], levels="trajectory,step", corruptions="random_crop")
     assert of(summary["step"], "mean_veg", "mean_dm_real") == [None, None]
     for sentence in (
-        "The only call has no VEG: its tool has no counterfactual.",
+        "The only call has no VEG: its tool takes no region.",
         "while tools that take no region work as before, has no clear effect",
         "The trajectory level leaves their results unchanged.",
     ):
