@@ -260,7 +260,7 @@ def test_a_failure_raises_or_takes_its_place(photo):
         ({"answer": 1}, "not among the options"),
         ({"answer": None}, "`answer` is missing"),
         ({"options": ["red", "green"]}, "lists other options"),
-        ({"messages": "Which way?"}, "must be a list"),
+        ({"messages": "Which way?"}, "expected a list of `messages`"),
         ({"messages": [asked("0.png")]}, "must alternate"),
         ({"messages": [{"content": "?"}]}, "not an OpenAI-style message"),
         ({"messages": zooming(None)}, "give it as `image`"),

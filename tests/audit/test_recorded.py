@@ -161,7 +161,7 @@ def test_a_recording_that_does_not_fit_the_dialect_is_an_error_not_a_score(probe
     ("row", "cause"),
     [
         ({"id": "item-9", "messages": [said("A")]}, "no item with the id 'item-9'"),
-        ({"question": "what?", "messages": [said("A")]}, "does not single out one item"),
+        ({"question": "what?", "messages": [said("A")]}, "no item of the data has its question"),
         ({"id": "item-0"}, "a list of `messages`"),
         ({"id": "item-0", "messages": ["hello"]}, "not an OpenAI-style message"),
         ({"id": "item-0", "messages": [asked("uses 0 A")]}, "must alternate"),

@@ -97,7 +97,7 @@ def test_a_model_that_ignores_its_crop_under_two_seeds(audit, veg_rl, tmp_path):
     code, out, _ = veg_rl("report", "run")
     assert code == 0 and "over the seeds 0, 1" in out
     assert "several seeds" in audit(sampling, data, expect=2)[0]
-    assert "such as run/seed-0" in veg_rl("compare", "run", "run")[2]
+    assert "run cannot be compared" in veg_rl("compare", "run", "run")[2]
 
 
 def test_odd_boxes_use_budget_and_the_run_goes_on(audit, tmp_path):

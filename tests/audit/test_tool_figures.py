@@ -79,7 +79,7 @@ def test_each_tool_has_its_row_and_the_pooled_means_add_up(audit, tmp_path):
         "ocr": approx([1, 1, 0.58, 0.58, 0, 0, 0]),
     }
     assert of(step, *names) == approx([4, 2, 0.29, 0.09, -0.2, 1, 1])
-    assert "search 0/1 - +1.000 - 0.0 - -" in words(summary)
+    assert "search 1 0 - +1.000 - 0.0 - -" in words(summary)
     assert {"tools.csv", "tools.tex"} <= {path.name for path in export(tmp_path / "run")}
     assert records_frame(tmp_path / "run", "call").tool.tolist() == [ZOOM, "search", "broken", "ocr"]
 

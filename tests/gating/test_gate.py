@@ -281,8 +281,8 @@ def test_runs_that_cannot_teach_a_gate_are_refused(gate, tmp_path, veg_rl):
         ([run, changed("c", '"scout"', '"other"')], "differ in their model"),
         ([run, changed("d", '"max_calls": 12', '"max_calls": 3')], "limits.max_calls"),
         (["nowhere"], "not a run folder"),
-        ([run, "--budget", 1], "a fraction"),
-        ([run, "--budget", "nan"], "a fraction"),
+        ([run, "--budget", 1], "less than 1"),
+        ([run, "--budget", "nan"], "`budget` should be"),
     ]:
         code, out, said = veg_rl("gate", "train", *words, "--out", "g")
         assert (code, out) == (2, "") and cause in said and said.count("\n") == 1

@@ -175,7 +175,7 @@ def test_an_evaluation_resumes_to_the_same_figures_and_repeats_no_finished_item(
         ({"limit": 8}, "items"),
         ({"max_calls": 2}, "dialect"),
     ]:
-        with pytest.raises(InputError, match=f"holds another run, which differs in {cause}"):
+        with pytest.raises(InputError, match=f"holds another evaluation, which differs in {cause}"):
             evaluate_gate(gate, Scout(), items, out, **other)
     with pytest.raises(InputError, match="differs in gate"):
         evaluate_gate(Gate.load(gate).model_copy(update={"seed": 1}), Scout(), items, out)

@@ -129,16 +129,14 @@ def test_the_loss_of_the_branches_gives_to_reasoning_and_answering_in_proportion
 
 def test_the_stop_branch_follows_the_policys_reasoning_if_it_is_still_sure(build):
     scripts = [
-        [call(CONVINCING), f"<think>It is north.</think>\n{call(USELESS)}", RIGHT],
+        [call(CONVINCING), *(f"<think>It is north.</think>\n{own}" for own in (call(USELESS), RIGHT))],
         [call(CONVINCING), f"<think>I doubt it.</think>\n{call(USELESS)}", RIGHT],
         [call(CONVINCING) + call(USELESS), RIGHT],  # it called again before it could have known
         [call(CONVINCING), call(USELESS), call(USELESS), call(USELESS)],  # the last is over the limit
     ]
     trainer = build(scripts, dialect=small_dialect().with_settings(max_calls=3), stop_weight=1)
     sure, doubtful, blind, endless = (episode.branch for episode in rolled_out(trainer)["episodes"])
-    decode = trainer.processing_class.decode
-    assert decode(sure.better.row.ids).endswith("assistant\n<think>It is north.</think>\n<answer>")
-    assert decode(sure.better.row.ids[sure.better.targets.start : sure.better.targets.stop]) == "<answer>"
+    assert said(trainer, sure.worse) == ("<think>It is north.</think>\n", "<tool_call>")
     assert (sure.weight, doubtful.stops, blind.stops, endless.weight) == (2, 1, 1, 3)
 
 
@@ -164,7 +162,7 @@ def test_a_branch_is_weighted_by_the_places_that_it_stands_for(build):
         ]
         return trainer._compute_loss(trainer.model, batch | {"episodes": episodes}).item()
 
-    assert loss(1) > loss(0) and loss(3) - loss(0) == approx(3 * (loss(1) - loss(0)), rel=1e-3)
+    assert loss(100) > loss(0) and loss(300) - loss(0) == approx(3 * (loss(100) - loss(0)), rel=1e-3)
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "bnpo", "dr_grpo", "luspo"])
@@ -176,4 +174,5 @@ def test_a_branch_weighs_as_much_as_a_token_of_advantage_one_under_each_loss(bui
     one_token[0, 0] = 1
     branch = trainer._compute_loss(trainer.model, batch | {"advantages": nothing}).item()
     token = branch - trainer._compute_loss(trainer.model, batch | {"advantages": one_token}).item()
-    assert branch / token == approx(trainer._metrics["train"]["veg/branch_loss"][0], rel=1e-3)
+    (weight,) = (episode.branch.weight for episode in batch["episodes"] if episode.branch)
+    assert branch / token == approx(weight * trainer._metrics["train"]["veg/branch_loss"][0], rel=1e-3)

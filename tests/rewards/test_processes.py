@@ -54,7 +54,7 @@ def train(folder, out, settings):
     trainer._generate_and_score_completions, trainer.policy = scoring, counting
     trainer.train()
     trainer.save_model()
-    seen |= {"calls": collective_calls(), "logs": trainer.state.log_history}
+    seen |= {"calls": collective_calls(), "logs": [own for own in trainer.state.log_history if "loss" in own]}
     (out / f"seen-{accelerator.process_index}.json").write_text(json.dumps(seen))
 
 

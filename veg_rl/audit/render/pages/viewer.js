@@ -252,7 +252,6 @@ function pick(index, move = "pushState") {
   state.set("item", found[index].id);
   state.delete("mark");
   history[move]("seen", "", `#examples?${state}`);
-  origin = null;
   byId("notice").replaceChildren();
   setCurrent(index);
   list.children[index].focus({ preventScroll: true });
