@@ -213,6 +213,7 @@ def test_a_version_1_training_resumes_unless_its_loss_is_gone(tmp_path, no_train
 OTHER = {
     "levels": "policy",
     "corruptions": "blank",
+    "controls": "no_image",
     "crops": "gold",
     "shuffle_options": True,
     "coordinates": "100",
@@ -237,7 +238,7 @@ OTHER = {
 # These need a server, a GPU or another setting, and have tests of their own. `out` names the folder itself.
 ELSEWHERE = {"engine", "engine_args", "device", "judge_model", "seeds", "rival", "rival_weight", "correct_by"}
 ELSEWHERE |= {"use_vllm", "bf16", "model", "model_name_or_path", "gate", "out", "output_dir", "conversations"}
-ELSEWHERE |= {"load_in_4bit", "dataset_weights", "metric_for_best_model"}
+ELSEWHERE |= {"load_in_4bit", "dataset_weights", "metric_for_best_model", "metric"}
 THEIR_INCIDENTAL = {"save_steps", "save_total_limit", "report_to"}  # TRL's fields cannot carry our marks
 
 

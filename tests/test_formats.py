@@ -40,7 +40,7 @@ def test_a_run_gives_its_figures_again(stored, caplog):
     new = report(stored / "run", image_root=stored / "items")
     for was, now in (("are left out", "is left out"), ("tries them", "tries failed items")):
         old["warnings"][0] = old["warnings"][0].replace(was, now)
-    assert holds(new, old)
+    assert new["warnings"].pop(1).startswith("With the failed items") and holds(new, old)
     assert "are gone" not in caplog.text
     assert compare(stored / "run", stored / "run")["n"] == 4 and len(records_frame(stored / "run")) == 5
 

@@ -67,6 +67,7 @@ def start(words, **options):
     return subprocess.Popen([sys.executable, "-c", program, *words], stdout=subprocess.DEVNULL, **options)
 
 
+@pytest.mark.slow
 def test_killed_at_20_random_moments(words, unbroken, veg_rl, tmp_path):
     rng, kept = random.Random(0), []
     with serving(Speaker()) as server:

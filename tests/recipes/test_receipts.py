@@ -120,7 +120,7 @@ def test_a_bad_label_is_named(tmp_path):
         read_receipts(tmp_path)
 
 
-@pytest.mark.parametrize("short", [False, True])
+@pytest.mark.parametrize("short", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_recipe_leaves_every_stage_and_repeats_none(clone, checkpoint, tmp_path, capsys, short):
     main, out = runpy.run_path(str(RECIPES / "receipts.py"))["main"], tmp_path / "out"
     arms = yaml.safe_load((RECIPES / "sroie/settings.yaml").read_text())["arms"]

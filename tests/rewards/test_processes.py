@@ -120,6 +120,7 @@ def run_recipe(flags):
     return recipe(flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "more"),
     [

@@ -221,7 +221,7 @@ def test_an_output_folder_with_another_model_or_run_is_refused(flags, demo, caps
     assert recipe([*flags, "--output_dir", str(demo / "trained")]) == 2
     assert recipe([*flags, "--audit_dir", str(demo)]) == 2
     model, run, audit = capsys.readouterr().err.splitlines()
-    assert "already holds a model" in model and "holds another run" in run and "after holds another" in audit
+    assert "but no recipe.json" in model and "holds another run" in run and "after holds another" in audit
 
 
 @pytest.mark.slow

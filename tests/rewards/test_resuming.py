@@ -85,7 +85,7 @@ def test_a_folder_in_use_or_with_anothers_checkpoint_is_refused(tmp_path, capsys
     (tmp_path / "checkpoint-7").mkdir()
     assert recipe(flags) == 2
     busy, foreign = capsys.readouterr().err.splitlines()
-    assert "another run is writing" in busy and "already holds a model" in foreign
+    assert "another run is writing" in busy and "but no recipe.json" in foreign
 
 
 def test_settings_may_change_until_there_are_weights(tmp_path, monkeypatch, capsys):

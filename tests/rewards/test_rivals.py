@@ -76,7 +76,7 @@ def test_a_group_with_nothing_to_tell_apart_has_no_advantage(rival):
     ("settings", "cause"),
     [
         ({"rival": "igpo"}, "set `step_weight`"),
-        ({"rival": "ppo", **ALONE}, "one of countercredit"),
+        ({"rival": "ppo", **ALONE}, "should be 'countercredit'"),
         ({"rival_weight": 1}, "needs a `rival`"),
         ({"rival": "hdpo", "reward_funcs": [len], **ALONE}, "no other reward term"),
     ],

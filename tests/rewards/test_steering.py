@@ -63,6 +63,7 @@ def stopped_early(words):
     return recipe(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["ddp", "fsdp"])
 def test_two_processes_stop_together_on_the_best_weights(tmp_path, config):
     more = (

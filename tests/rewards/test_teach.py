@@ -22,6 +22,7 @@ from veg_rl.agent.prompts import answer_slot, as_answers, conversation
 from veg_rl.agent.rollout import rollout
 from veg_rl.agent.tasks import run
 from veg_rl.audit import AuditSettings
+from veg_rl.audit.store.logs import Logged
 from veg_rl.audit.store.recordings import Transcript
 from veg_rl.audit.store.workload import Workload
 from veg_rl.backends.checkpoint import Checkpoint
@@ -158,7 +159,13 @@ def test_a_turn_with_reasoning_is_taught_as_the_chat_template_writes_it(checkpoi
     dialect, processor = small_dialect("qwen3.5"), tiny.load(checkpoint("qwen3_5"))[1]
     said = {"role": "assistant", "reasoning_content": "It is north.", "content": "<answer>A</answer>"}
     messages = [{"role": "user", "content": sample.question.text}, said]
-    work = Workload(None, None, [sample], AuditSettings(), {sample.id: Transcript.of(messages).about(sample)})
+    work = Workload(
+        None,
+        None,
+        [sample],
+        AuditSettings(),
+        {sample.id: Transcript.of(Logged.of(messages).messages).about(sample)},
+    )
     (lesson,) = run(
         None, Teacher(dialect, work, LessonConfig(direct_share=0)).lessons(sample, random.Random(0))
     )
@@ -292,11 +299,11 @@ def test_lessons_that_cannot_be_said_stop_the_run(pupil, items, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--call-share 1.5", "`call_share` must be from 0 to 1"),
+        ("--call-share 1.5", "`call_share` should be less than or equal to 1"),
         ("--no-such-flag 1", "unknown flag --no-such-flag"),
         ("--data bare.jsonl", "no item of bare.jsonl has `boxes`"),
         ("--data two.jsonl --max-calls 1", "two.jsonl, item 'item-0': each of its 2 `boxes` takes a call"),
-        ("--out pupil", "already holds a model"),
+        ("--out pupil", "but no teaching.json"),
         ("--config code.yaml", "a file cannot allow code to run"),
     ],
 )

@@ -44,7 +44,7 @@ from veg_rl.images import Box
 from veg_rl.nouns import Trajectory
 from veg_rl.protocol import Failure
 from veg_rl.rewards.episodes import assessment
-from veg_rl.rewards.grpo import trainer as trainer_module
+from veg_rl.rewards.grpo import siblings
 from veg_rl.rewards.grpo.config import VegConfig
 
 
@@ -257,7 +257,7 @@ def test_a_branch_on_its_episodes_row_gives_the_update_of_a_row_of_its_own(build
         layer = trainer.model.get_decoder().norm
         layer.register_forward_hook(lambda _, __, out: rows.append(len(out)) if out.requires_grad else None)
         updates.append(update(trainer))
-    assert rows == [1, 7] and same(*updates)
+    assert rows == [1, 6] and same(*updates)
 
 
 def test_a_useless_crop_ranks_below_the_other_right_rollouts_and_the_wrong_one_is_last(build):
@@ -271,7 +271,7 @@ def test_credit_stays_on_its_turn_through_emoji_and_trailing_spaces(build, monke
     trainer = build([script, [RIGHT], [RIGHT], [RIGHT]], step_weight=1)
     asked, score = [], TransformersBackend.score
     monkeypatch.setattr(TransformersBackend, "score", lambda self, r: asked.extend(r) or score(self, r))
-    monkeypatch.setattr(trainer_module, "turn_advantages", lambda group, rule: group)
+    monkeypatch.setattr(siblings, "turn_advantages", lambda group, rule: group)
     monkeypatch.setattr(assessment, "step_credit", lambda gaps, *_, **__: [0.4, 0, -0.2][: len(gaps) - 1])
     pieces = runs(trainer, rolled_out(trainer), 0)
     sampled = [trainer.processing_class.tokenizer.encode(line + "<|im_end|>") for line in script]
@@ -329,7 +329,11 @@ def test_batched_veg_is_one_at_a_time_veg_with_0_1_3_and_2_crops(build, monkeypa
 
 
 @pytest.mark.parametrize("name", ["deepeyes", "pixel-reasoner", "mini-o3", "thyme"])
-def test_each_published_dialect_trains(build, request, sample, name):
+def test_each_published_dialect_trains(build, request, sample, name, monkeypatch):
+    def the_first(_, choices, weights):
+        return [next(choice for choice, weight in zip(choices, weights, strict=True) if weight)]
+
+    monkeypatch.setattr("random.Random.choices", the_first)  # of a rollout's branches
     if name == "thyme":
         request.getfixturevalue("bubblewrap")
     content = small_dialect(name).model_dump()

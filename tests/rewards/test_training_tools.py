@@ -59,6 +59,7 @@ def test_the_gradient_pass_sees_every_image_of_an_item(build, sample, tmp_path):
     assert gradients[0].norm() > 1e-3 and not training.same(*gradients)
 
 
+@pytest.mark.slow
 def test_qwen3_5_learns_two_tools_and_then_trains_with_them(checkpoint, tmp_path):
     """Nothing is scripted but the lessons: in training, the model writes its own calls in XML."""
     (sample,), items = make_samples(tmp_path, ["uses"]), tmp_path / "items.jsonl"

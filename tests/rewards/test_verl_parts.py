@@ -83,10 +83,10 @@ def test_an_idle_call_costs_only_if_a_sibling_is_right():
     ("given", "cause"),
     [
         ({"stop_weight": 0.5}, "only VegTrainer"),
-        ({"credit": "igpo"}, "credit: Input should be"),
+        ({"credit": "igpo"}, "`credit` should be"),
         ({"correct_by": "mine"}, "correct_by: unknown key"),
-        ({"step_weight": "much"}, "step_weight: Input should be a valid number"),
-        ({"credit_floor": 1}, "must be 0 or less"),
+        ({"step_weight": "much"}, "`step_weight` should be a valid number"),
+        ({"credit_floor": 1}, "less than or equal to 0"),
     ],
 )
 def test_only_what_is_implemented_is_accepted(given, cause):
@@ -112,7 +112,7 @@ def test_items_come_back_unchanged_from_parquet_and_from_the_audits_file(tmp_pat
         assert list(map(items.read_item, stored)) == [(sample, name == "held_out") for sample in samples]
     assert "<audio>" not in stored[1]["prompt"][0]["content"]  # verl would look for a sound
     assert load_samples(out / "held_out.jsonl") == samples
-    assert list(items.write_items(path, out).values()) == [2, 1, 1]
+    assert list(items.write_items(path, tmp_path / "split").values()) == [2, 1, 1]
     with pytest.raises(InputError, match="to-verl"):
         items.read_item({"extra_info": {"index": 0}})
 

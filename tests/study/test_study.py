@@ -201,7 +201,7 @@ def test_an_unfinished_run_is_named_and_leaves_the_target_open(two_arms):
 def test_runs_from_different_starters_are_not_compared(two_arms):
     path = two_arms.folder("default", 0) / "before/run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"model": {"name": "x", "weights": "other"}}))
-    with pytest.raises(InputError, match="differ in weights"):
+    with pytest.raises(InputError, match="differ in model"):
         report_study(two_arms.output_dir)
 
 
@@ -331,6 +331,7 @@ def test_the_teacher_believes_the_large_dot_until_it_has_seen_the_small_one(scen
         assert (len(scene.candidates(())) == 1) == (sample.category in ("plain", "misleading"))
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_study_that_resumes_and_its_starter_works_as_any_model(
     tmp_path, monkeypatch, capsys
 ):

@@ -23,7 +23,7 @@ class Engine:
         self.weights = {name: p.detach().clone() for name, p in self.model.named_parameters()}
         self.prefixes, self.features, self.outputs, self.asleep = {}, {}, [], set()
         self.model_config = Bag(max_model_len=max_model_len)
-        executor = Bag(driver_worker=Bag(model_runner=Bag(model=self)))
+        executor = Bag(driver_worker=Bag(model_runner=Bag(model=self, reload_weights=self.reload_weights)))
         self.llm_engine = Bag(model_executor=executor, reset_encoder_cache=self.features.clear)
 
     def parameters(self):
@@ -34,6 +34,9 @@ class Engine:
         for name, tensor in named:
             assert tensor.shape == self.weights[name].shape
             self.weights = self.weights | {name: tensor.detach().clone()}
+
+    def reload_weights(self, weights_iterator, is_checkpoint_format):
+        self.load_weights(weights_iterator)
 
     def reset_prefix_cache(self):
         self.prefixes.clear()
@@ -109,7 +112,7 @@ class Server:
             case "/v1/models":
                 return {"data": [{"id": "policy"}]}
             case "/server_info":
-                return {"vllm_config": {"model_config": self.config}}
+                return {"vllm_config": {"model_config": self.config, "lora_config": None}}
             case "/collective_rpc":
                 self.engine.load_weights(load_file(self.folder / "sent").items())
             case "/reset_prefix_cache":
