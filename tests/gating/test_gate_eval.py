@@ -181,7 +181,7 @@ def test_an_evaluation_resumes_to_the_same_figures_and_repeats_no_finished_item(
         evaluate_gate(Gate.load(gate).model_copy(update={"seed": 1}), Scout(), items, out)
     assert untimed(evaluate_gate(gate, second, items, out, skip_check=True)) == untimed(expected)
     assert done >= 7 and 40 - done <= len(asked(second)) <= 41 - done  # one item warms the model up
-    assert not (out / "progress.json").exists()
+    assert (out / "progress.json").exists()
 
 
 def test_look_alike_crops_are_refused(gate, items):

@@ -330,10 +330,11 @@ def test_batched_veg_is_one_at_a_time_veg_with_0_1_3_and_2_crops(build, monkeypa
 
 @pytest.mark.parametrize("name", ["deepeyes", "pixel-reasoner", "mini-o3", "thyme"])
 def test_each_published_dialect_trains(build, request, sample, name, monkeypatch):
-    def the_first(_, choices, weights):
+    def the_first(choices, weights):
         return [next(choice for choice, weight in zip(choices, weights, strict=True) if weight)]
 
-    monkeypatch.setattr("random.Random.choices", the_first)  # of a rollout's branches
+    drawing = SimpleNamespace(Random=lambda _: SimpleNamespace(choices=the_first))
+    monkeypatch.setattr("veg_rl.rewards.episodes.branching.random", drawing)
     if name == "thyme":
         request.getfixturevalue("bubblewrap")
     content = small_dialect(name).model_dump()
@@ -352,7 +353,7 @@ def test_each_published_dialect_trains(build, request, sample, name, monkeypatch
     scripts = [[look, f"Once more. {again}", right], [look, right], [misled, f"So. {wrong}"], [wrong]]
     trainer = build(scripts, "qwen2_5_vl", dialect, allow_code=True)
     batch = rolled_out(trainer)
-    twice, once, fooled, _ = batch["episodes"]
+    twice, once, *_ = batch["episodes"]
     assert [e.call_credit(trainer.args, group_solved=True) for e in (twice, once)] == [[0.7, -0.2], [0.7]]
     decode = trainer.processing_class.decode
     assert [
@@ -364,8 +365,8 @@ def test_each_published_dialect_trains(build, request, sample, name, monkeypatch
     assert f" {dialect.answer.lead}{dialect.answer.prefix}".startswith(
         decode(twice.branch.better.row.ids[twice.branch.better.targets.start :]) or "?"
     )
-    row, targets = fooled.branch.better.row, fooled.branch.better.targets
-    assert decode(row.ids[: targets.start]).rstrip().endswith("So.")
+    row, targets = twice.branch.worse.row, twice.branch.worse.targets
+    assert decode(row.ids[: targets.start]).rstrip().endswith("Once more.")
     assert dialect.call.open.startswith(decode(row.ids[targets.start :]).lstrip() or "?")
     trainer._compute_loss(trainer.model, batch).backward()
     assert trainer.model.lm_head.weight.grad.norm() > 0
