@@ -30,8 +30,12 @@ SETTINGS = read_yaml(Path(__file__).parents[1] / "recipes/sroie/settings.yaml")[
 ARMS = {"veg": {}, "outcome_only": {"step_weight": 0, "stop_weight": 0}}
 
 
+def dtype_of(run: Path) -> str:
+    return str(read_json(run / "taught/teaching.json")["model"]["dtype"])
+
+
 def measure(arm: str, run: Path, repeats: int, clock: Clock) -> tuple[list[float], dict[str, float]]:
-    lessons, dtype = run / "trained/lessons", read_json(run / "taught/teaching.json")["model"]["dtype"]
+    lessons, dtype = run / "trained/lessons", dtype_of(run)
     own = {
         "model_name_or_path": str(lessons),
         "feature_dir": str(run / "features"),
@@ -63,8 +67,9 @@ def main() -> None:
         clocks = Clock(*turns), Clock(*reversed(turns))
         found = list(pool.map(measure, ARMS, [flags.run] * 2, [flags.repeats] * 2, clocks))
     figures = {arm: spread("seconds", own) | work for arm, (own, work) in zip(ARMS, found, strict=True)}
+    own_dtype = {"dtype": dtype_of(flags.run)}
     ratios = [ours / theirs for ours, theirs in zip(found[0][0], found[1][0], strict=True)]
-    show(figures | spread("veg_over_outcome_only", ratios) | machine(), as_json=False)
+    show(figures | spread("veg_over_outcome_only", ratios) | machine() | own_dtype, as_json=False)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,10 @@ class Generate:
     stop: str | None = None  # it finishes the turn, and stays in the text
 
 
+class Forced(Generate):
+    """A greedy answer for the probe in training. It is batched and timed apart from the rollouts."""
+
+
 @dataclass(frozen=True)
 class Completion:
     """The reply to `Generate`. If the prompt left no room, it is empty and not finished."""

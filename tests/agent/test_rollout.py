@@ -6,12 +6,12 @@ from scripted import QUESTION, Recital, call, small_dialect
 from veg_rl import BackendError
 from veg_rl.agent.prompts import conversation
 from veg_rl.agent.rollout import always, calls_at, rollout
-from veg_rl.agent.tasks import drive, run
+from veg_rl.agent.tasks import drive, run, together
 from veg_rl.audit.levels.counterfactuals import corrupting
 from veg_rl.images import Box
 from veg_rl.markup import Reasoning
 from veg_rl.nouns import Ending, Trajectory
-from veg_rl.protocol import Completion, Failure
+from veg_rl.protocol import Completion, Decoding, Failure, Forced, Generate
 
 ANSWER = "<answer>B</answer>"
 
@@ -132,6 +132,21 @@ def test_the_driver_keeps_to_its_width_and_sends_equal_requests_once():
     model = Counting()
     tasks = (rollout(small_dialect(), QUESTION, seed) for seed in (0, 0, 1, 2, 3, 4, 5))
     assert len(list(drive(model, tasks, width=3))) == 7 and model.batches == [2, 3, 1]
+
+
+def test_forced_answers_wait_for_the_slowest_rollout_and_share_one_batch():
+    batches = []
+
+    def serve(requests):
+        batches.append((type(requests[0]), len(requests)))
+        return [Completion(ANSWER)] * len(requests)
+
+    def task(turns):
+        for kind in (*[Generate] * turns, Forced):
+            yield [kind(None, Decoding(), turns, 1)]
+
+    run(None, together(map(task, (1, 2, 3))), {Generate: serve, Forced: serve})
+    assert batches == [(Generate, 3), (Generate, 2), (Generate, 1), (Forced, 3)]
 
 
 def test_a_dialect_names_the_tags_of_its_reasoning():

@@ -13,9 +13,8 @@ from training import CONVINCING, RIGHT, SCRIPTS, USEFUL, USELESS, WRONG, by_turn
 
 from veg_rl import BackendError, InputError
 from veg_rl.backends.hf.backend import TransformersBackend
-from veg_rl.protocol import Completion, Scores
+from veg_rl.protocol import Completion, Forced, Scores
 from veg_rl.rewards.episodes import grading
-from veg_rl.rewards.episodes.assessment import Forced
 from veg_rl.rewards.episodes.grading import load_reward_funcs
 
 OUTCOME_ONLY = {"step_weight": 0, "stop_weight": 0, "scale_rewards": "none"}

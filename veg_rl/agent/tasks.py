@@ -16,6 +16,7 @@ from veg_rl.protocol import (
     Execute,
     Failure,
     FindLookAlike,
+    Forced,
     Generate,
     Judge,
     Output,
@@ -140,6 +141,15 @@ class _Pool(Generic[T]):
             self.advance(index, task, list(itertools.islice(remaining, len(requests))))
 
     def _due(self) -> dict[int, tuple[Task[T], Sequence[Request]]]:
-        """Tasks that wait for a user's function go first, or the model's batches would fall out of step."""
-        first = {i: each for i, each in self.waiting.items() if any(isinstance(r, Apply) for r in each[1])}
-        return first or dict(self.waiting)
+        """The waiting tasks whose requests are to be served next."""
+        ranks = {i: min(map(_rank, requests), default=0) for i, (_, requests) in self.waiting.items()}
+        first = min(ranks.values(), default=0)
+        return {index: each for index, each in self.waiting.items() if ranks[index] == first}
+
+
+def _rank(request: Request) -> int:
+    """A user's function goes first, or the model's batches would fall out of step.
+
+    Forced answers wait until nothing else does, as decoding many takes little longer than decoding one.
+    """
+    return -1 if isinstance(request, Apply) else isinstance(request, Forced)

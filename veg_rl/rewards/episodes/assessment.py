@@ -14,15 +14,11 @@ from veg_rl.agent.tasks import Task, together
 from veg_rl.audit.levels.probe import Probe, guess, read
 from veg_rl.audit.levels.veg import Diagnosis
 from veg_rl.nouns import Ending, Need, Sample, Trajectory, Turn
-from veg_rl.protocol import Conversation, Generate
+from veg_rl.protocol import Conversation, Forced
 from veg_rl.rewards.credit import CreditRule, step_credit
 from veg_rl.rewards.episodes.grading import Grader
 from veg_rl.settings.audit import Cutoffs
 from veg_rl.settings.training import RewardSettings
-
-
-class Forced(Generate):
-    """A greedy answer for the probe. It has its own type so that it is timed apart from rollouts."""
 
 
 class Belief(Enum):
@@ -65,7 +61,7 @@ class Assessment:
     correct: bool | None  # None if the rollout or a judgement failed. It then counts in no mean and no loss
     # The next two are computed only if a reward term needs them.
     diagnosis: Diagnosis | None = None
-    beliefs: tuple[Belief, ...] = ()  # one for each probe point where the model called, or tried to
+    beliefs: tuple[Belief, ...] = ()  # at each probe point where a call's credit or a branch needs one
     # If False, only the VEGs that the credit needs were measured, so `diagnosis.group` is not valid.
     probed_in_full: bool = False
 
@@ -116,9 +112,9 @@ class Assessor:
         real = yield from probe.real_readings()
         diagnosis = Diagnosis(sample, trajectory, real, settings.thresholds())
         found = (yield from self._beliefs(diagnosis)) if settings.needs_saturation else []
-        if None in found:
+        if None in found[: _tried(trajectory)]:
             return Assessment(sample, trajectory, None)
-        beliefs = tuple(filter(None, found))
+        beliefs = tuple(belief or Belief.UNSURE for belief in found)
         in_full = settings.needs_veg and (in_full or settings.credit == "raw_veg")
         if settings.needs_veg:
             only = None if in_full else _could_earn(diagnosis, beliefs) if correct else ()
@@ -128,12 +124,19 @@ class Assessor:
 
     def _beliefs(self, diagnosis: Diagnosis) -> Task[list[Belief | None]]:
         sample, trajectory = diagnosis.sample, diagnosis.trajectory
-        count = trajectory.seen + (trajectory.ending in (Ending.CALL_LIMIT, Ending.TOKEN_LIMIT))
+        stop, look, *_ = self.settings.branch_weights
+        # The branch before the answer needs one too. Asked for here, it is decoded in the same batch.
+        count = _tried(trajectory) + bool((stop or look) and trajectory.ending is Ending.ANSWERED)
         if not (sample.free_text and self.grader):
             return [belief_of(gap, diagnosis.cutoffs) for gap in _known_gaps(diagnosis)[:count]]
         contexts = (conversation(self.dialect, sample.question, trajectory.until(at)) for at in range(count))
         slots = [answer_slot(self.dialect, context) for context in contexts]
         return (yield from beliefs_at(slots, self.dialect, sample, diagnosis.cutoffs, self.grader))
+
+
+def _tried(trajectory: Trajectory) -> int:
+    """The number of probe points at which the model called, or tried to."""
+    return trajectory.seen + (trajectory.ending in (Ending.CALL_LIMIT, Ending.TOKEN_LIMIT))
 
 
 def _could_earn(diagnosis: Diagnosis, beliefs: Sequence[Belief]) -> list[int]:

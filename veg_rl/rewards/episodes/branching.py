@@ -19,7 +19,7 @@ from veg_rl.agent.tools.zoom import call_at
 from veg_rl.backends.tokens.encoding import Encoded, Encoder
 from veg_rl.nouns import Ending, Need, Turn
 from veg_rl.protocol import Conversation, Message
-from veg_rl.rewards.episodes.assessment import Belief, belief_of, beliefs_at
+from veg_rl.rewards.episodes.assessment import Belief, beliefs_at
 from veg_rl.rewards.episodes.episode import Branch, Episode, Opening
 from veg_rl.rewards.episodes.grading import Grader
 from veg_rl.settings.training import RewardSettings
@@ -115,8 +115,6 @@ class Brancher:
     def _at_the_point(self, episode: Episode, point: int) -> Task[Belief]:
         if point < len(episode.beliefs):
             return episode.beliefs[point]
-        if episode.diagnosis and not episode.sample.free_text:  # the probe already took this reading
-            return belief_of(episode.diagnosis.gaps[point], episode.diagnosis.cutoffs)
         return (yield from self._read(episode, point, None))
 
     def _read(self, episode: Episode, point: int, reasoning: Turn | None) -> Task[Belief]:

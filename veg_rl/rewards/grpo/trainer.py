@@ -28,12 +28,12 @@ from veg_rl.errors import InputError
 from veg_rl.files import read_json
 from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.nouns import Sample
-from veg_rl.protocol import Score
+from veg_rl.protocol import Forced, Score
 from veg_rl.rewards.common.likelihood import Likelihood
 from veg_rl.rewards.common.saving import SavesSafely, check_saving, newest_checkpoint, position_file
 from veg_rl.rewards.common.sharding import check_engine, unsharded
 from veg_rl.rewards.episodes import metrics
-from veg_rl.rewards.episodes.assessment import Forced, in_full
+from veg_rl.rewards.episodes.assessment import in_full
 from veg_rl.rewards.episodes.episode import Episode
 from veg_rl.rewards.episodes.failures import Failures
 from veg_rl.rewards.episodes.grading import AuditGrading, Grader, RewardFunc, reward_arguments

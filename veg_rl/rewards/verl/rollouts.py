@@ -17,8 +17,8 @@ from veg_rl.backends.tokens.turns import TurnRules
 from veg_rl.models.encoders import make_encoder
 from veg_rl.models.services import OpenServices
 from veg_rl.nouns import Group
+from veg_rl.protocol import Forced
 from veg_rl.rewards.episodes import metrics
-from veg_rl.rewards.episodes.assessment import Forced
 from veg_rl.rewards.episodes.episode import Episode
 from veg_rl.rewards.episodes.grading import Grader
 from veg_rl.rewards.episodes.maker import EpisodeMaker
