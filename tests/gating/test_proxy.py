@@ -289,6 +289,27 @@ def test_events_arrive_as_they_come_and_a_client_that_hangs_up_frees_the_upstrea
         assert metric(client, 'failures_total{cause="client_left"}') == 1
 
 
+def test_a_free_text_request_runs_beside_its_reading_and_is_cancelled_if_the_gate_answers(tmp_path):
+    both, freed = threading.Barrier(2, timeout=20), threading.Event()
+
+    class Meeting(ServedScout):
+        def reply(self, chat):
+            both.wait()
+            return super().reply(chat)
+
+    with chain(trained(tmp_path, free_text=True), model=Meeting()) as (client, upstream):
+        passed = chat(client, asking("slow 1 way?"))
+        assert passed.headers["x-veg-gate-decision"] == "pass" and "tool_call" in passed.text
+        assert len(upstream.requests) == 2
+
+        upstream.mid_stream = lambda connection: connection.recv(1) or freed.set()
+        upstream.tamper = lambda chat, reply: time.sleep(0.3 * bool(chat.open)) or reply
+        answered = chat(client, asking("knows 1 way?"), stream=True)
+        assert answered.headers["x-veg-gate-decision"] == "answer" and "tool_call" not in answered.text
+        assert freed.wait(20)
+        eventually(lambda: metric(client, "in_flight") == 0)
+
+
 def test_a_client_that_hangs_up_on_the_last_event_is_no_failure(gate):
     freed = threading.Event()
     with chain(gate, mid_stream_at=-1) as (client, upstream):

@@ -34,6 +34,8 @@ DIALECT = Dialect.model_validate(
         "images": {},
     }
 )
+ZOOM = {"name": "zoom", "description": DIALECT.call.open}  # the short prompt does not offer the tool
+OFFER = {"tools": [{"type": "function", "function": ZOOM}], "tool_choice": "none"}
 BOXES = [Box(0, 0, 100, 100), Box(50, 50, 100, 150), Box(150, 0, 200, 50)]
 
 
@@ -97,7 +99,7 @@ def test_an_agent_is_gated_on_the_features_that_transformers_gives(tmp_path, mon
             expected = [approx(each, abs=2e-3) for each in seen]
             for stream in (False, True):
                 seen.clear()
-                said, replies = converse(gated, name, image, text, stream, temperature=0)
+                said, replies = converse(gated, name, image, text, stream, temperature=0, **OFFER)
                 assert [each["x-veg-gate-decision"] for each in replies] == ["pass", "pass", "answer"]
                 assert said == ours.trajectory.turns[-1].text and seen == expected
                 print(

@@ -168,8 +168,12 @@ def exercise(trainer, folder):
     report["synchronised"] = [drift(trainer, requests)]
     for seed, step in enumerate(("weights", "prefix", "encoder")):
         shake(trainer, seed)
-        with without(trainer, step):
-            report[f"without {step}"] = drift(trainer, requests)
+        try:
+            with without(trainer, step):
+                report[f"without {step}"] = drift(trainer, requests)
+        except RuntimeError as error:  # `reload_weights` empties the worker's features, but not their index
+            assert step == "encoder" and "Encoder cache miss" in str(error)
+            return report | {"without encoder": torch.inf}
         report["synchronised"].append(drift(trainer, requests))
     return report
 

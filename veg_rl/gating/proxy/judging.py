@@ -22,7 +22,7 @@ from veg_rl.gating.gate import Gate
 from veg_rl.gating.proxy.apis import MALFORMED, Answer, Api, Unjudged, events_in
 from veg_rl.gating.proxy.history import History
 from veg_rl.gating.proxy.reading import Reader, Recent, Spellings
-from veg_rl.gating.proxy.upstream import Headers, Upstream, end_to_end
+from veg_rl.gating.proxy.upstream import Headers, Passing, Upstream, end_to_end
 from veg_rl.matching import matches
 from veg_rl.seeds import seed_for
 
@@ -67,14 +67,19 @@ class Decider:
     def is_for(self, name: str) -> bool:
         return name == self._model if self._model else self.gate.is_for({"name": name})
 
-    async def decide(self, api: Api, query: bytes, headers: Headers, raw: bytes) -> Decision:
+    async def decide(self, api: Api, query: bytes, request: Passing) -> Decision:
         if self.drift:
             return Decision("unjudged", "drifted")
         try:
             with anyio.fail_after(_PATIENCE):
+                raw = request.content
                 read = partial(History.of, raw, self._dialect, api, several_images=self.gate.several_images)
                 history = await anyio.to_thread.run_sync(read) if len(raw) > _LARGE else read()
-                return await self._decide(self._reader(query, headers, history))
+                reader = self._reader(query, request.headers, history)
+                # A free-text reading takes as long as a short turn, and a server decodes both at once.
+                if history.kind == "free_text" and self.gate.rules[history.kind].chosen != "call_limit":
+                    request.start()
+                return await self._decide(reader)
         except Unjudged as why:
             return Decision("unjudged", str(why))
         except _FAILED as error:

@@ -6,6 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,7 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 from veg_rl.gating.proxy.apis import APIS
 from veg_rl.gating.proxy.judging import Decider, Decision
 from veg_rl.gating.proxy.telemetry import Metrics
-from veg_rl.gating.proxy.upstream import Headers, Upstream, end_to_end
+from veg_rl.gating.proxy.upstream import Headers, Passing, Upstream, end_to_end
 
 log = logging.getLogger(__name__)
 
@@ -134,22 +135,26 @@ class Relay:
         query = query and b"?" + query
         headers = end_to_end(request.headers.raw, b"content-length", b"authorization" if self.key else b"")
         told: Headers = []
-        if request.method == "POST" and not _NOT_GENERATING.fullmatch(route := path.rstrip(b"/")):
-            start, judge, api = time.perf_counter(), self.judge, APIS.get(route)
-            decision = await judge.decide(api, query, headers, body) if api else _OTHER_ROUTE
-            told = self.metrics.record(_told(decision, request, judge), time.perf_counter() - start)
-            if api and decision.answer:
-                return await _begin(api.reply(decision.answer), told, send)
-            if api and decision.checked:
-                send.check = partial(judge.check, decision.checked, api)
-                headers = end_to_end(headers, b"accept-encoding")
-        try:
-            response = await self.upstream.send(request.method, path + query, headers, body)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            status, cause = 504 if isinstance(error, httpx.TimeoutException) else 502, type(error).__name__
-            log.warning("The upstream gave no reply: %s.", cause)
-            reply = self._error(status, "upstream_down", f"no reply from the upstream ({cause})")
-            return await _begin(reply, told, send)
+        async with aclosing(Passing(self.upstream, request.method, path + query, headers, body)) as passing:
+            if request.method == "POST" and not _NOT_GENERATING.fullmatch(route := path.rstrip(b"/")):
+                start, judge, api = time.perf_counter(), self.judge, APIS.get(route)
+                decision = await judge.decide(api, query, passing) if api else _OTHER_ROUTE
+                told = self.metrics.record(_told(decision, request, judge), time.perf_counter() - start)
+                if api and decision.answer:
+                    return await _begin(api.reply(decision.answer), told, send)
+                if api and decision.checked:
+                    send.check = partial(judge.check, decision.checked, api)
+                    passing.start()
+            try:
+                response = await passing.response()
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                status, cause = (
+                    504 if isinstance(error, httpx.TimeoutException) else 502,
+                    type(error).__name__,
+                )
+                log.warning("The upstream gave no reply: %s.", cause)
+                reply = self._error(status, "upstream_down", f"no reply from the upstream ({cause})")
+                return await _begin(reply, told, send)
         return await self._pass_back(response, told, send)
 
     async def _pass_back(self, response: httpx.Response, told: Headers, send: Send) -> bytes | None:

@@ -1,7 +1,9 @@
 """The one server that the proxy talks to."""
 
+import asyncio
 import ssl
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -80,3 +82,37 @@ class Upstream:
     def _transport(self) -> httpx.AsyncHTTPTransport:
         # vLLM drops a connection after 5 idle seconds, and a request sent just then would be lost.
         return httpx.AsyncHTTPTransport(verify=self._tls, limits=httpx.Limits(keepalive_expiry=2))
+
+
+@dataclass
+class Passing:
+    """A client's request, which may be sent on before the gate has decided. Closing it cancels that."""
+
+    upstream: Upstream
+    method: str
+    target: bytes
+    headers: Headers
+    content: bytes
+    _sending: asyncio.Task[httpx.Response] | None = None
+
+    def start(self) -> None:
+        """The reply is asked for uncompressed, so that the gate can check it."""
+        headers = end_to_end(self.headers, b"accept-encoding")
+        self._sending = self._sending or asyncio.create_task(self._send(headers))
+
+    async def response(self) -> httpx.Response:
+        """The caller must close it."""
+        response = await (self._sending or self._send(self.headers))
+        self._sending = None
+        return response
+
+    async def aclose(self) -> None:
+        if self._sending:
+            self._sending.cancel()
+            with anyio.CancelScope(shield=True):
+                (response,) = await asyncio.gather(self._sending, return_exceptions=True)
+            if isinstance(response, httpx.Response):
+                await self.upstream.close(response)
+
+    async def _send(self, headers: Headers) -> httpx.Response:
+        return await self.upstream.send(self.method, self.target, headers, self.content)
