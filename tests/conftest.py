@@ -69,7 +69,13 @@ def sample(tmp_path_factory):
 
 
 @pytest.fixture
-def build(checkpoint, sample, tmp_path, monkeypatch):
+def can_train():
+    """The audit also runs on libraries that are too old to train with, as in `make test-lowest`."""
+    pytest.importorskip("transformers", "5.17")
+
+
+@pytest.fixture
+def build(can_train, checkpoint, sample, tmp_path, monkeypatch):
     """Makes trainers with scripted rollouts."""
     from training import builder
 

@@ -104,7 +104,9 @@ def test_scores_that_are_not_numbers_fail_their_item(audit):
     assert audit(model, ["uses"] * 2)["errors"] == 1
 
 
-def test_the_recipe_says_what_it_deletes_and_refuses_a_missing_logger_at_once(checkpoint, tmp_path, capsys):
+def test_the_recipe_says_what_it_deletes_and_refuses_a_missing_logger_at_once(
+    can_train, checkpoint, tmp_path, capsys
+):
     words = f"--model_name_or_path {checkpoint()} --dataset_name {write_items(tmp_path, ['uses'] * 4)}"
     words += f" --output_dir {tmp_path / 'out'} --num_generations 4 --per_device_train_batch_size 4"
     assert recipe([*words.split(), "--report_to", "tensorboard"]) == 2

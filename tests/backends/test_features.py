@@ -14,7 +14,6 @@ from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Trajectory
 from veg_rl.protocol import Score
-from veg_rl.rewards.common import likelihood
 
 
 def lora(layers=r".*(language|text)_model\..*_proj"):
@@ -53,7 +52,7 @@ def test_features_give_the_update_of_pixels_and_are_made_once(build, monkeypatch
 
     ours, passes, hooks = train()
     assert len(encoded) == len(set(encoded)) == 2 and passes == [] and hooks == 0
-    monkeypatch.setattr(likelihood, "takes_features", lambda _: False)
+    monkeypatch.setattr("veg_rl.rewards.common.likelihood.takes_features", lambda _: False)
     theirs, passes, _ = train()
     assert same(ours, theirs) and passes == [
         False,

@@ -72,8 +72,7 @@ def test_it_gets_its_dialect(folder, monkeypatch):
     assert Model(folder).dialect().name == "mini-o3"
 
 
-def test_the_recipe_adapts_the_familys_layers(folder, monkeypatch, tmp_path):
-    pytest.importorskip("transformers", "5.17")  # the audit runs on older ones
+def test_the_recipe_adapts_the_familys_layers(can_train, folder, monkeypatch, tmp_path):
     from veg_rl.rewards.common.starter import Starter
     from veg_rl.rewards.config import VegConfig
 

@@ -23,7 +23,6 @@ from veg_rl.models.encoders import make_encoder
 from veg_rl.models.functions import Functions
 from veg_rl.models.services import OpenServices, ServiceSettings
 from veg_rl.protocol import Score
-from veg_rl.rewards.teaching import teach
 
 DIALECT = small_dialect("qwen3.5")
 BOXES = [Box(40, 40, 80, 80), Box(100, 20, 190, 60)]
@@ -95,7 +94,9 @@ def test_readings_of_two_tools_are_those_of_plain_forward_passes(checkpoint, sam
     assert shared == (cache_gib != 0)
 
 
-def test_it_is_taught_and_then_trained_with_lora_on_both_kinds_of_attention(checkpoint, tmp_path):
+def test_it_is_taught_and_then_trained_with_lora_on_both_kinds_of_attention(can_train, checkpoint, tmp_path):
+    from veg_rl.rewards.teaching import teach
+
     items, start = write_items(tmp_path, ["uses"] * 2), checkpoint("qwen3_5")
     assert Model(start).dialect().name == "qwen3.5"
     remember_dialect(DIALECT.with_settings(max_turn_tokens=128, max_calls=2), tmp_path)

@@ -31,7 +31,6 @@ from veg_rl.errors import BackendError
 from veg_rl.images import Box, Photo
 from veg_rl.nouns import Trajectory, Turn
 from veg_rl.protocol import Completion, Decoding, Failure, Generate, Message, Score, Scores
-from veg_rl.rewards.teaching import teach
 
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENGINE_ARGS = {"enforce_eager": True, "max_model_len": 2048, "max_num_seqs": 4}
@@ -196,6 +195,8 @@ class TestServer:
 
 @pytest.mark.vllm
 def test_a_merged_qlora_adapter_is_served_with_its_own_readings(tmp_path):
+    from veg_rl.rewards.teaching import teach
+
     items, taught = write_signs(tmp_path / "items"), tmp_path / "taught"
     steps = {"max_steps": 2, "gradient_accumulation_steps": 1, "learning_rate": 1e-3, "warmup_steps": 0}
     teach(SMOL, items, taught, dialect="plain", use_peft=True, load_in_4bit=True, **steps)

@@ -16,7 +16,7 @@ from veg_rl.gating.fit.candidates import choose
 from veg_rl.gating.fit.procedure import Procedure, cross_fitted
 from veg_rl.gating.fit.stops import Sweep, ended_at, random_stops
 from veg_rl.gating.fit.training import _rule, _split
-from veg_rl.gating.gate import Split
+from veg_rl.gating.gate import Rule, Split
 
 SURE, UNSURE = (0.99, True), (0.4, False)
 
@@ -105,6 +105,22 @@ def test_the_classifier_keeps_a_call_limit_that_raises_accuracy(runs_out, most_c
     assert (rule.chosen, rule.call_limit, rule.most_calls) == ("classifier", 2, most_calls)
     assert (rule.figures["calls_saved"], rule.figures["acc_change"]) == approx((0.5, runs_out / 4))
     assert (rule.score(slow[0].stops[3].situation) == 1) == runs_out
+
+
+def test_a_model_that_is_unsure_and_would_gain_nothing_from_a_crop_answers_too():
+    """Those that a crop helps are more confident than the hopeless, and less than those that know."""
+    kinds = [([SURE, SURE], True), ([(0.6, False), SURE], True), ([(0.3, False), (0.3, False)], False)]
+    rule = _rule([rollout_of(n, *kinds[n % 3]) for n in range(300)], 0.02, 0)
+    saved = {
+        name: rule.figures["rules"][name]["calls_saved"] for name in ("confidence", "classifier", "gain")
+    }
+    assert saved == approx({"confidence": 1 / 3, "classifier": 1 / 3, "gain": 2 / 3})
+    assert (rule.chosen, rule.figures["calls_saved"], rule.figures["acc_change"]) == (
+        "gain",
+        approx(2 / 3),
+        0,
+    )
+    assert Rule.model_validate_json(rule.model_dump_json()) == rule
 
 
 def test_with_no_useful_candidate_it_says_why_there_is_no_classifier():

@@ -231,7 +231,9 @@ def test_the_gate_stops_each_kind_where_it_should_and_no_plain_threshold_does(ga
     assert (figures["acc_change"], figures["calls_saved"]) == approx((0, 2 / 3))
     saved = {name: own["calls_saved"] for name, own in figures["rules"].items()}
     assert saved.pop("random") == approx(2 / 3, abs=0.01) and figures["rules"]["random"]["acc_change"] < -0.2
-    assert saved == approx({"call_limit": 1 / 3, "confidence": 0, "classifier": 2 / 3, "ceiling": 2 / 3})
+    assert saved == approx(
+        {"call_limit": 1 / 3, "confidence": 0} | dict.fromkeys(("classifier", "gain", "ceiling"), 2 / 3)
+    )
     assert figures["loss_bound"] <= 0.05 and figures["auc"] == 1
 
 

@@ -21,8 +21,6 @@ from veg_rl.data import load_samples
 from veg_rl.images import Box
 from veg_rl.models.encoders import make_encoder
 from veg_rl.nouns import Trajectory, Turn
-from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.grpo.trainer import VegTrainer
 
 SETTINGS = {
     "max_steps": 1,
@@ -102,6 +100,9 @@ def lora(**options):
 
 
 def build(folder, out, *, start=None, peft_config=None, dtype="float32", **settings):
+    from veg_rl.rewards.grpo.config import VegConfig  # late, for `make test-lowest`
+    from veg_rl.rewards.grpo.trainer import VegTrainer
+
     """A trainer on the pupil's items, as the recipe makes it. `start` is an adapter to go on with."""
     args = VegConfig(str(out), **SETTINGS | settings)
     checkpoint, samples = Checkpoint.find(start or folder), load_samples(folder / "items.jsonl")

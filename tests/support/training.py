@@ -9,8 +9,6 @@ from scripted import call, small_dialect
 from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.nouns import Turn
 from veg_rl.protocol import Completion, Scores
-from veg_rl.rewards.grpo.config import VegConfig
-from veg_rl.rewards.grpo.trainer import VegTrainer
 
 RIGHT, WRONG = "<answer>A</answer>", "<answer>B</answer>"
 USEFUL, USELESS, CONVINCING = (200, 200, 400, 400), (0, 600, 300, 700), (700, 100, 800, 500)
@@ -45,6 +43,9 @@ def planted_gap(conversation):
 
 
 def builder(checkpoint, sample, tmp_path, monkeypatch):
+    from veg_rl.rewards.grpo.config import VegConfig  # late, for `make test-lowest`
+    from veg_rl.rewards.grpo.trainer import VegTrainer
+
     """A trainer whose rollouts follow `scripts` and whose readings follow `GAPS`. The loss is real."""
 
     def build(scripts=SCRIPTS, family="qwen3_vl", dialect=None, samples=None, **settings):

@@ -25,12 +25,14 @@ FILE = "gate.json"
 _GATE = FolderKind("gate", FILE, holding(FILE), FORMAT_VERSION)
 _NUMBERED = re.compile(r"(checkpoint|(global_)?step|epoch)[-_]?\d+")
 
-Candidate = Literal["call_limit", "confidence", "classifier"]  # from the simplest
+Candidate = Literal["call_limit", "confidence", "classifier", "gain"]  # from the simplest
 CANDIDATE_NAMES: dict[Candidate, str] = {
     "call_limit": "call limit",
     "confidence": "confidence threshold",
     "classifier": "classifier",
+    "gain": "gain classifier",
 }
+CLASSIFIERS: tuple[Candidate, ...] = ("classifier", "gain")  # they differ only in their labels
 
 
 class Stored(BaseModel):
@@ -52,7 +54,7 @@ class Split(Stored):
 
 
 class Classifier(Stored):
-    """The sum of the trees and the intercept is the log-odds that answering now is the right step."""
+    """The sum of the trees and the intercept is the log-odds that a probe point is labelled `answer`."""
 
     intercept: float
     trees: tuple[float | Split, ...]
@@ -76,8 +78,8 @@ class Scorer(Stored):
 
     @model_validator(mode="after")
     def _has_what_it_chose(self) -> Self:
-        if (self.classifier is None) == (self.chosen == "classifier"):
-            raise ValueError("a rule has a `classifier` if, and only if, that is what it has `chosen`")
+        if (self.classifier is None) == (self.chosen in CLASSIFIERS):
+            raise ValueError("a rule has a `classifier` if, and only if, it has `chosen` one")
         return self
 
     def score(self, situation: Situation) -> float:

@@ -17,7 +17,7 @@ from veg_rl.audit.render.tables import (
 )
 from veg_rl.gating.features import KIND_NAMES
 from veg_rl.gating.fit.description import BOUNDS, described, lost_rescues
-from veg_rl.gating.gate import CANDIDATE_NAMES, Candidate
+from veg_rl.gating.gate import CANDIDATE_NAMES, CLASSIFIERS, Candidate
 
 RULE_NAMES = {
     "always_allow": "Always allow",
@@ -106,7 +106,7 @@ def _findings(figures: _Figures) -> Iterator[str]:
             f"{POINTS.of(rules['random'], 'acc_change')} points."
         )
     chosen = {_chosen(own) for own in figures["settings"].values()}
-    if "classifier" not in chosen:
+    if not any(name in CLASSIFIERS for name in chosen):
         names = " and a ".join(sorted(CANDIDATE_NAMES[name] for name in chosen))
         yield f"The gate is a {names}, since no classifier did better on its audits."
         return

@@ -5,7 +5,7 @@ from typing import Any
 
 from veg_rl.audit.render.tables import POINTS, RATE, Cell, Table, blocks, counted, paragraphs
 from veg_rl.gating.features import KIND_NAMES
-from veg_rl.gating.gate import CANDIDATE_NAMES, Candidate, Gate, Rule
+from veg_rl.gating.gate import CANDIDATE_NAMES, CLASSIFIERS, Candidate, Gate, Rule
 
 BOUNDS = {"ceiling": "Ceiling: sure and right", "random": "Floor: at random"}
 
@@ -24,14 +24,14 @@ def format_gate(gate: Gate) -> str:
 
 
 def described(chosen: Candidate, threshold: float, most_calls: int | None) -> str:
-    at = "that answers at a score of" if chosen == "classifier" else "of"
+    at = "that answers at a score of" if chosen in CLASSIFIERS else "of"
     also = "" if most_calls is None else f", or at a call limit of {most_calls}"
     return f"a {CANDIDATE_NAMES[chosen]} {at} {threshold:.6g}{also}"
 
 
 def _cross_fitted(rule: Rule) -> Iterator[object]:
     own: Mapping[str, Any] = rule.figures
-    titles = {name: title.capitalize() for name, title in CANDIDATE_NAMES.items()}
+    titles = {name: title.capitalize() for name, title in CANDIDATE_NAMES.items() if name in own["rules"]}
     rules = {"The gate": own} | {
         title: own["rules"][name] for name, title in (*titles.items(), *BOUNDS.items())
     }
@@ -47,8 +47,9 @@ def _cross_fitted(rule: Rule) -> Iterator[object]:
         "So the figures are those of the fitting procedure. The saved gate was fitted on all the images, "
         "and `veg-rl gate eval` measures it on new ones."
     ]
-    if why := own["no_classifier"]:
-        notes.append(f"The classifier was not a candidate: {why}.")
+    for name in CLASSIFIERS:
+        if why := own.get(f"no_{name}"):
+            notes.append(f"The {CANDIDATE_NAMES[name]} was not a candidate: {why}.")
     yield paragraphs(notes)
 
 

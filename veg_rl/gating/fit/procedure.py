@@ -12,7 +12,7 @@ from veg_rl.gating.drift import Expected
 from veg_rl.gating.fit.boosting import Booster
 from veg_rl.gating.fit.candidates import choose, gainful_limit, loss_bound
 from veg_rl.gating.fit.stops import AuditedRollout, Figures, Sweep, ended_at, paired_figures, random_stops
-from veg_rl.gating.gate import CANDIDATE_NAMES, Candidate, Scorer
+from veg_rl.gating.gate import CANDIDATE_NAMES, CLASSIFIERS, Candidate, Scorer
 from veg_rl.matching import matches
 
 Folds = Sequence[Sequence[AuditedRollout]]
@@ -23,7 +23,7 @@ class Fit:
     scorers: dict[Candidate, Scorer]
     thresholds: dict[Candidate, float]  # of the candidates that can hold the budget
     chosen: Candidate | None
-    no_classifier: str | None  # why the classifier was not a candidate
+    dropped: dict[Candidate, str]  # why a classifier was not a candidate
 
     def stop(self, rollout: AuditedRollout, candidate: Candidate | None) -> int | None:
         """Where that candidate ends the rollout, if it does."""
@@ -36,14 +36,17 @@ class Procedure:
     def __init__(self, folds: Folds, budget: float, seed: int) -> None:
         self._folds, self._budget = folds, budget
         stops = [
-            (stop.situation.features, label, rollout.cluster, index)
+            (stop.situation.features, rollout.cluster, index, *labels)
             for index, fold in enumerate(folds)
             for rollout in fold
-            for stop, label in zip(rollout.stops, rollout.labels, strict=True)
+            for stop, *labels in zip(rollout.stops, rollout.labels, rollout.gains_nothing, strict=True)
             if stop.situation
         ]
-        features, labels, clusters, indices = zip(*stops, strict=True)
-        self._booster = Booster(features, labels, clusters, indices, seed)
+        features, clusters, indices, *labels = zip(*stops, strict=True)
+        self._boosters = {
+            name: Booster(features, own, clusters, indices, seed)
+            for name, own in zip(CLASSIFIERS, labels, strict=True)
+        }
 
     def fit(self, without: int | None = None) -> Fit:
         """Fit the candidates and choose one, on every fold but `without`."""
@@ -55,25 +58,27 @@ class Procedure:
         simple: tuple[Candidate, ...] = ("call_limit", "confidence")
         scorers = {name: Scorer(chosen=name, classifier=None, least_mass=least_mass) for name in simple}
         sweeps = {name: Sweep.of(rollouts, own.score) for name, own in scorers.items()}
-        no_classifier = None
-        try:
-            classifier, unseen = self._booster.fit(frozenset(kept))
-        except InputError as error:
-            no_classifier, unseen = str(error), []
-        else:
-            # Keeping the limit makes the two differ on few rollouts, so their comparison has little noise.
-            limit = gainful_limit(sweeps["call_limit"], clusters, self._budget)
-            scorers["classifier"] = own = Scorer(
-                classifier=classifier, least_mass=least_mass, most_calls=limit
+        # Keeping the limit makes the candidates differ on few rollouts, so their comparison has little noise.
+        limit = gainful_limit(sweeps["call_limit"], clusters, self._budget)
+        unseen: dict[Candidate, list[float]] = {}
+        dropped: dict[Candidate, str] = {}
+        for name, booster in self._boosters.items():
+            try:
+                classifier, unseen[name] = booster.fit(frozenset(kept))
+            except InputError as error:
+                dropped[name] = str(error)
+                continue
+            scorers[name] = Scorer(
+                chosen=name, classifier=classifier, least_mass=least_mass, most_calls=limit
             )
-            sweeps["classifier"] = Sweep.over(rollouts, _by_rollout(unseen, rollouts, own))
+            sweeps[name] = Sweep.over(rollouts, _by_rollout(unseen[name], rollouts, scorers[name]))
         choice = choose(sweeps, clusters, self._budget)
         thresholds = dict(choice.thresholds)
-        if "classifier" in thresholds:
+        for name in unseen.keys() & thresholds:
             # It was set on other trees' scores, so it is put midway to the next of those, not at the edge.
-            edge = thresholds["classifier"]
-            thresholds["classifier"] = (edge + max((s for s in unseen if s < edge), default=edge)) / 2
-        return Fit(scorers, thresholds, choice.chosen, no_classifier)
+            edge = thresholds[name]
+            thresholds[name] = (edge + max((s for s in unseen[name] if s < edge), default=edge)) / 2
+        return Fit(scorers, thresholds, choice.chosen, dropped)
 
 
 def _by_rollout(

@@ -73,6 +73,11 @@ class AuditedRollout:
             labels.append(True if stop.right and not (early and going_on) else False if going_on else None)
         return labels
 
+    @property
+    def gains_nothing(self) -> list[bool]:
+        """At each stop: whether answering is as good as going on. That holds too where both are wrong."""
+        return [stop.right or not self.correct for stop in self.stops]
+
     def signals(self, signal: Signal) -> list[float]:
         return [signal(stop.situation) if stop.situation else -math.inf for stop in self.stops]
 

@@ -18,7 +18,7 @@ from veg_rl.gating.features import KIND_NAMES, Kind
 from veg_rl.gating.fit.candidates import clusters_needed, least_budget
 from veg_rl.gating.fit.procedure import Folds, Procedure, cross_fitted, expected
 from veg_rl.gating.fit.stops import AuditedRollout
-from veg_rl.gating.gate import FORMAT_VERSION, Gate, Rule, dialect_changes, same_model
+from veg_rl.gating.gate import CLASSIFIERS, FORMAT_VERSION, Gate, Rule, dialect_changes, same_model
 from veg_rl.images import Photo, View
 from veg_rl.nouns import Sample
 from veg_rl.seeds import seed_for
@@ -126,7 +126,7 @@ def _rule(rollouts: Sequence[AuditedRollout], budget: float, seed: int) -> Rule:
     folds = _split(rollouts, budget, seed)
     procedure = Procedure(folds, budget, seed)
     if (final := procedure.fit()).chosen is None:
-        also = f" (there is no classifier: {final.no_classifier})" if final.no_classifier else ""
+        also = f" (there is no classifier: {why})" if (why := final.dropped.get("classifier")) else ""
         raise InputError(
             f"no candidate saves a call within a budget of {budget:g}{also}; "
             "audit more images, or raise the budget"
@@ -141,7 +141,7 @@ def _rule(rollouts: Sequence[AuditedRollout], budget: float, seed: int) -> Rule:
         typical_size=(median_low(widths), median_low(heights)),
         confidence=final.thresholds.get("confidence"),
         call_limit=None if limit is None else int(limit),
-        figures=figures | {"no_classifier": final.no_classifier},
+        figures=figures | {f"no_{name}": final.dropped.get(name) for name in CLASSIFIERS},
     )
 
 
