@@ -1,4 +1,4 @@
-# The settings of recipes/receipts.py. A file given as --config has the same sections, and needs only its changes.
+# The settings of recipes/receipts.py. A file given as --config has the same sections but `short`, and needs only its changes.
 
 items: {teach: 40, train: 80, dev: 32, test: 61} # receipts of each split; null is all
 
@@ -39,6 +39,10 @@ train: # flags of recipes/grpo_veg.py, for every arm
   logging_steps: 1
   save_steps: 5
   report_to: none
+
+short: # what --short changes. Most of its time goes to encoding images, so it takes fewer receipts
+  items: {train: 36, dev: 8, test: 40}
+  train: {max_steps: 4, rollout_batch_size: 32}
 
 arms: # how many seeds each has, and its changes to `train`. --short runs the recipe's first seed alone
   recipe: {seeds: 3}

@@ -48,7 +48,8 @@ class Stages:
         own, changes = read_yaml(_HERE / "settings.yaml"), read_yaml(config) if config else {}
         if bad := [key for key, value in changes.items() if key not in _SECTIONS or type(value) is not dict]:
             raise InputError(f"{config}: `{bad[0]}` is not one of the sections {', '.join(_SECTIONS)}")
-        settings = {name: own[name] | changes.get(name, {}) for name in _SECTIONS}
+        smaller = own["short"] if short else {}
+        settings = {name: own[name] | smaller.get(name, {}) | changes.get(name, {}) for name in _SECTIONS}
         return cls(data, out, seed, settings, short, "dev" if dev else "test")
 
     def run(self) -> str:
