@@ -96,6 +96,15 @@ def test_a_shared_row_holds_each_distinct_token_once_and_gives_the_plain_gradien
     assert model.get_decoder().config._attn_implementation == "sdpa"
 
 
+def test_a_target_that_two_sequences_share_goes_through_the_head_once(case):
+    model, encoder, (sequence, *_), (tokens, *_) = case("qwen3_vl", 0)
+    plain = plainly(model, encoder, [sequence] * 2, [tokens, tokens[::-1]])
+    rows, labels = SharedRow([sequence] * 2, encoder, Layout(model, encoder)), []
+    model.register_forward_pre_hook(lambda _, __, own: labels.append(own["shift_labels"]), with_kwargs=True)
+    shape_if_exact(rows, model, encoder, [tokens, tokens[::-1]], plain)
+    assert [own.shape for own in labels] == [(1, len(set(tokens)))] and len(tokens) > 1
+
+
 def test_separate_rows_are_padded_to_few_shapes(case):
     model, encoder, sequences, wanted = case("qwen3_vl", 0)
     sequences, wanted = sequences[:3], wanted[:3]

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Passes(Protocol):
     def logits(self, keep: dict[Encoded, int]) -> Iterator[tuple[list[Encoded], torch.Tensor]]:
-        """Yield batches of rows with [row, token, vocabulary] logits for their last `keep[row]` or more."""
+        """Yield batches of rows with [row, token, vocabulary] logits, padded before the last `keep[row]`."""
 
     def sample(self, prompts: list[Encoded], sampler: SeededSampler, limits: RowLimits) -> list[list[int]]:
         """The tokens sampled after each prompt. A row may have extra tokens after its end."""

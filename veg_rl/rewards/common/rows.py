@@ -36,22 +36,25 @@ class Rows(ABC):
 
         `bare` is the model without its wrappers. `arguments` must hold the pixels or features of `views`.
         """
-        places, labels = [], []
+        targets = []
         for index, tokens in enumerate(wanted):
             row, columns = self._places[index]
-            places += [(row, columns[token - 1]) for token in tokens]
-            labels += [self._sequences[index].ids[token] for token in tokens]
-        predicting = tuple(torch.tensor(places, device=device).T)
+            targets += [(row, columns[token - 1], self._sequences[index].ids[token]) for token in tokens]
+        # Sequences that share a prefix share its targets, and the head is wide, so each is computed once.
+        distinct, back = torch.tensor(targets).unique(dim=0, return_inverse=True)
+        *predicting, labels = distinct.T.contiguous().to(device)
 
         # The token before a fork has several labels, so gather one hidden state for each label.
         def keep_wanted(_: torch.nn.Module, __: Any, output: Any) -> None:
             states = output.last_hidden_state
             output.last_hidden_state = states[tuple(at.to(states.device) for at in predicting)][None]
 
-        shifted = torch.tensor([labels], device=device)
         with bare.base_model.register_forward_hook(keep_wanted), self._inputs(bare, device) as inputs:
             inputs = {key: tensor.to(device) for key, tensor in inputs.items()}
-            return model(**inputs, **arguments, shift_labels=shifted, fused_lm_head=True)
+            output = model(**inputs, **arguments, shift_labels=labels[None], fused_lm_head=True)
+        for name in output.keys() & {"log_probs", "entropy"}:
+            output[name] = output[name].index_select(1, back.to(output[name].device))
+        return output
 
     @abstractmethod
     def _inputs(self, bare: Any, device: torch.device) -> _Inputs: ...

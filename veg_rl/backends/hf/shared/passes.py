@@ -60,8 +60,9 @@ class SharedPasses:
             paths = self._advance(waiting, within_capacity=True)
             for rows in batches(list(paths), _LOGITS_AT_ONCE, keep.__getitem__):
                 last = np.arange(-keep[rows[-1]], 0)
-                slots = np.stack([paths[row].take(last + len(row.ids), mode="clip") for row in rows])
-                yield rows, self._head(slots)
+                slots = np.stack([paths[row][np.maximum(last, -keep[row])] for row in rows])
+                distinct, back = np.unique(slots, return_inverse=True)
+                yield rows, self._head(distinct)[torch.from_numpy(back.reshape(slots.shape))]
 
     def sample(self, prompts: list[Encoded], sampler: SeededSampler, limits: RowLimits) -> list[list[int]]:
         self._tree.release()
