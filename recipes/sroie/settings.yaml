@@ -47,7 +47,16 @@ short: # what --short changes. Most of its time goes to encoding images, so it t
 arms: # how many seeds each has, and its changes to `train`. --short runs the recipe's first seed alone
   recipe: {seeds: 3}
   # Its steps take about as much CPU time as the recipe's survey, lessons and steps together.
-  outcome_only: {seeds: 3, survey: false, step_weight: 0, stop_weight: 0, max_steps: 32, learning_rate: 2.0e-4}
+  outcome_only:
+    seeds: 3
+    survey: false
+    step_weight: 0
+    stop_weight: 0
+    max_steps: 52
+    learning_rate: 2.0e-4
+    num_generations: 16
+    per_device_train_batch_size: 16
+    gradient_accumulation_steps: 2
   # Each of these leaves a part of the recipe out.
   no_process_reward: {seeds: 1, step_weight: 0, stop_weight: 0}
   no_step_credit: {seeds: 1, step_weight: 0}
