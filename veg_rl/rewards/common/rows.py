@@ -41,7 +41,7 @@ class Rows(ABC):
             row, columns = self._places[index]
             targets += [(row, columns[token - 1], self._sequences[index].ids[token]) for token in tokens]
         # Sequences that share a prefix share its targets, and the head is wide, so each is computed once.
-        distinct, back = torch.tensor(targets).unique(dim=0, return_inverse=True)
+        distinct, back = torch.unique(torch.tensor(targets), dim=0, return_inverse=True)
         *predicting, labels = distinct.T.contiguous().to(device)
 
         # The token before a fork has several labels, so gather one hidden state for each label.
