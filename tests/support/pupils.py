@@ -100,10 +100,10 @@ def lora(**options):
 
 
 def build(folder, out, *, start=None, peft_config=None, dtype="float32", **settings):
+    """A trainer on the pupil's items, as the recipe makes it. `start` is an adapter to go on with."""
     from veg_rl.rewards.grpo.config import VegConfig  # late, for `make test-lowest`
     from veg_rl.rewards.grpo.trainer import VegTrainer
 
-    """A trainer on the pupil's items, as the recipe makes it. `start` is an adapter to go on with."""
     args = VegConfig(str(out), **SETTINGS | settings)
     checkpoint, samples = Checkpoint.find(start or folder), load_samples(folder / "items.jsonl")
     return VegTrainer(

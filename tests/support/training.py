@@ -43,10 +43,9 @@ def planted_gap(conversation):
 
 
 def builder(checkpoint, sample, tmp_path, monkeypatch):
+    """A trainer whose rollouts follow `scripts` and whose readings follow `GAPS`. The loss is real."""
     from veg_rl.rewards.grpo.config import VegConfig  # late, for `make test-lowest`
     from veg_rl.rewards.grpo.trainer import VegTrainer
-
-    """A trainer whose rollouts follow `scripts` and whose readings follow `GAPS`. The loss is real."""
 
     def build(scripts=SCRIPTS, family="qwen3_vl", dialect=None, samples=None, **settings):
         keywords = {k: settings.pop(k) for k in ("peft_config", "reward_funcs", "held_out") if k in settings}
