@@ -58,6 +58,7 @@ arms: # how many seeds each has, and its changes to `train`. --short runs the re
     per_device_train_batch_size: 16
     gradient_accumulation_steps: 2
   # Each of these leaves a part of the recipe out.
-  no_process_reward: {seeds: 1, step_weight: 0, stop_weight: 0}
-  no_step_credit: {seeds: 1, step_weight: 0}
-  all_items: {seeds: 1, choose_items: false}
+  no_lessons: {seeds: 3, lesson_epochs: 0}
+  no_process_reward: {seeds: 3, step_weight: 0, stop_weight: 0}
+  no_step_credit: {seeds: 3, step_weight: 0}
+  all_items: {seeds: 3, choose_items: false}

@@ -8,12 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tqdm import tqdm
+
 from sroie.items import write_items
 from sroie.results import LESSONS, RECIPE, format_results
 from veg_rl import InputError
+from veg_rl.agent.rollout import calls_at
+from veg_rl.agent.tools.zoom import overviews
 from veg_rl.audit import Model, report, run_audit, run_survey
+from veg_rl.audit.levels.search import first_crops
+from veg_rl.audit.preflight.checks import example
 from veg_rl.audit.runs.reporting import needs_for
 from veg_rl.audit.store.needs import write_needs
+from veg_rl.backends.hf.backend import TransformersBackend
 from veg_rl.backends.hf.precision import fastest_dtype
 from veg_rl.claims import Busy, Identity, Kind, claim, holding, locked
 from veg_rl.data import load_samples
@@ -58,6 +65,8 @@ class Stages:
         with claim(self.out, _RECEIPTS, identity, wait=True):
             self.make_items()
             self.teach()
+            if not self.short and not (self.out / "before").exists():
+                self.store_features()
             self.train(RECIPE, 0)
         for arm, repeat in self.runs():
             with suppress(Busy), locked(self.folder(arm, repeat), "arm"):
@@ -99,6 +108,19 @@ class Stages:
             self._shared | {"dialect": _HERE / "dialect.yaml", "seed": self.seed} | self.settings["teach"]
         )
         teach(data=self._items("teach"), out=self.out / "taught", **settings)
+
+    def store_features(self) -> None:
+        """Of every training page and band. Otherwise the first arm's CPU time would pay for all the arms'."""
+        questions = {sample.question.photo: sample.question for sample in load_samples(self._items("train"))}
+        with Model(self.out / "taught", **self._shared) as starter:
+            dialect = starter.dialect()
+            backend = starter.backend(dialect, example(dialect, next(iter(questions.values()))))
+            assert isinstance(backend, TransformersBackend)
+            for question in tqdm(questions.values(), desc="encoding", unit="page", mininterval=1):
+                bands = [crop.box for crop in first_crops(dialect.call, question)]
+                calls = (calls_at(dialect, question, [band]).calls[0] for band in bands)
+                for view in (*overviews(dialect, question), *(view for call in calls for view in call.views)):
+                    backend.features(view)
 
     def train(self, arm: str, repeat: int) -> None:
         """The usual recipe. It leaves `before/`, `survey/`, `trained/`, `after/` and `compare.json`."""
