@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import threading
 
 import pytest
 from PIL import Image
@@ -253,8 +254,18 @@ def test_a_server_that_dies_ends_the_run_and_keeps_its_work(audit, tmp_path):
 
 
 def test_items_do_not_wait_for_each_other(audit, tmp_path):
-    _, server = audit(Speaker(), write_items(tmp_path, ["uses"] * 12), "--concurrency", 4)
-    assert 1 < server.peak <= 4
+    last_began, overtaken = threading.Event(), []
+
+    def hold_one_item(chat, reply):
+        if "uses 11 " in chat.text:
+            last_began.set()
+        elif "uses 5 " in chat.text and not overtaken:
+            overtaken.append(last_began.wait(30))
+        return reply
+
+    items = write_items(tmp_path, ["uses"] * 12)
+    _, server = audit(Speaker(), items, "--concurrency", 4, tamper=hold_one_item)
+    assert overtaken == [True] and 1 < server.peak <= 4
 
 
 def test_flags_of_another_backend_are_refused(audit, tmp_path):
