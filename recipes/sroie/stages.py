@@ -69,6 +69,8 @@ class Stages:
                 self.store_features()
             self.train(RECIPE, 0)
         for arm, repeat in self.runs():
+            if (arm, repeat) == (RECIPE, 0):  # it ran above, where another process may now be checking it
+                continue
             with suppress(Busy), locked(self.folder(arm, repeat), "arm"):
                 self.train(arm, repeat)
         with claim(self.out, _RECEIPTS, identity, wait=True):
