@@ -38,8 +38,8 @@ def format_results(out: Path, arms: Mapping[str, Sequence[Path]]) -> str:
     audits = {"starter": [starter]} | {
         name: [Run.open(f / "after") for f in own] for name, own in arms.items()
     }
-    if (out / LESSONS).exists():
-        audits[LESSONS] = [Run.open(out / LESSONS)]
+    if lessons := [Run.open(folder / LESSONS) for folder in arms[RECIPE] if (folder / LESSONS).exists()]:
+        audits[LESSONS] = lessons
     summary = read_json(out / "before" / "summary.json")
     where = "on {n} items of {clusters} shops".format(**summary)
     return blocks(
@@ -55,7 +55,9 @@ def format_results(out: Path, arms: Mapping[str, Sequence[Path]]) -> str:
 def _levels(title: str, audits: Mapping[str, Sequence[Run]], arms: Mapping[str, Sequence[Path]]) -> Table:
     def row(name: str, runs: Sequence[Run]) -> list[Cell]:
         folders, records = arms.get(name, ()), [record for run in runs for record in run.records]
-        minutes = [_cpu_minutes(folder) for folder in folders]
+        minutes = [_cpu_minutes(folder, "survey", "lessons", "grpo") for folder in folders]
+        if name == LESSONS:
+            minutes = [_cpu_minutes(folder, "survey", "lessons") for folder in arms[RECIPE]]
         aim, when = against_fixed(records, runs[0].manifest.dialect), adaptiveness(records)
         return [
             name,
@@ -122,7 +124,6 @@ def _values(figure: _Value, runs: Sequence[Run]) -> BySeed:
     }
 
 
-def _cpu_minutes(folder: Path) -> float:
-    """Of the survey, the lessons and GRPO."""
+def _cpu_minutes(folder: Path, *stages: str) -> float:
     times = read_json(folder / TIMES)
-    return float(sum(times[stage]["cpu_seconds"] for stage in ("survey", "lessons", "grpo")) / 60)
+    return float(sum(times[stage]["cpu_seconds"] for stage in stages) / 60)

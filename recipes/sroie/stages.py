@@ -38,6 +38,7 @@ log = logging.getLogger("veg_rl.recipes")
 
 _HERE = Path(__file__).parent
 _RECEIPTS = Kind("run", "receipts.json", holding("items/items.json"))
+_LESSONS_MODEL = "trained/lessons"
 _SECTIONS = ("items", "teach", "train", "arms")
 
 
@@ -79,10 +80,9 @@ class Stages:
                 if (self.folder(arm, repeat) / "compare.json").exists():
                     finished.setdefault(arm, []).append(self.folder(arm, repeat))
             if not self.short:
-                self.audit_lessons()
-                self.add_needs(
-                    [self.out / "before", *(run / "after" for own in finished.values() for run in own)]
-                )
+                with_lessons = (run for run in finished[RECIPE] if (run / _LESSONS_MODEL).exists())
+                trained = [run / "after" for own in finished.values() for run in own]
+                self.add_needs([self.out / "before", *map(self.audit_lessons, with_lessons), *trained])
             results = format_results(self.out, finished)
             write_text(self.out / "results.txt", results + "\n")
         return results
@@ -144,16 +144,15 @@ class Stages:
         if recipe.survey:
             self._borrow(self.out, folder, "survey")
         if recipe.survey and not any(name.startswith("lesson_") for name in own):
-            self._borrow(self.folder(RECIPE, repeat), folder, "trained/lessons")
+            self._borrow(self.folder(RECIPE, repeat), folder, _LESSONS_MODEL)
         run_recipe(recipe, training, model)
 
-    def audit_lessons(self) -> None:
-        """The first seed's model as GRPO gets it."""
-        if (lessons := self.out / "trained" / "lessons").exists():
-            with Model(
-                lessons, batch_size=self.settings["train"]["rollout_batch_size"], **self._shared
-            ) as model:
-                run_audit(model, self._items(self.audited), self.out / LESSONS, levels="step", seed=self.seed)
+    def audit_lessons(self, run: Path) -> Path:
+        """Audit the model as GRPO gets it, and return the audit's folder."""
+        batch = self.settings["train"]["rollout_batch_size"]
+        with Model(run / _LESSONS_MODEL, batch_size=batch, **self._shared) as model:
+            run_audit(model, self._items(self.audited), run / LESSONS, levels="step", seed=self.seed)
+        return run / LESSONS
 
     def add_needs(self, audits: list[Path]) -> None:
         """Adaptiveness needs a survey of the audited items. One survey, by the starter, serves every arm."""
@@ -162,7 +161,7 @@ class Stages:
             depth = self.settings["train"]["survey_depth"]
             run_survey(starter, items, self.out / "needs", depth=depth, seed=self.seed)
         needs = needs_for(items, self.out / "needs")
-        for folder in (*audits, *self.out.glob(LESSONS)):
+        for folder in audits:
             write_needs(folder, needs)
             report(folder)
 

@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import runpy
+import shutil
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -152,6 +154,12 @@ def test_the_recipe_leaves_every_stage_and_repeats_none(clone, checkpoint, tmp_p
         # The second seed copies the survey, and is charged for it.
         spent = [json.loads((run / "times.json").read_text())["survey"]["cpu_seconds"] for run in runs]
         assert spent[1] >= spent[0] > spent[2]
+        # An untrained model's survey finds no lesson, so the starter stands in for the lessons' model.
+        for run in runs[:2]:
+            shutil.copytree(out / "taught", run / "trained/lessons")
+        assert main(flags) == 0
+        printed = capsys.readouterr().out
+        assert re.search(r"^after-lessons +2 ", printed, re.MULTILINE)  # the seeds of its comparison
 
     def made():
         return {path: path.read_bytes() for kind in ("*.safetensors", "*.jsonl") for path in out.rglob(kind)}
