@@ -24,7 +24,7 @@ from proxies import proxying
 from pytest import approx
 from scouts import DIALECT, NEEDED, Scout, ServedScout, trained
 from scripted import OPTIONS, call
-from servers import HttpError, Said, serving
+from servers import HttpError, Said, serving, until_hung_up
 
 from veg_rl import InputError
 from veg_rl.agent import load_dialect
@@ -277,20 +277,19 @@ def test_a_stream_that_breaks_off_is_an_error_for_the_client(gate):
 
 
 def test_events_arrive_as_they_come_and_a_client_that_hangs_up_frees_the_upstream(gate):
-    freed = threading.Event()
     with chain(gate) as (client, upstream):
-        upstream.mid_stream = lambda connection: connection.recv(1) or freed.set()
+        upstream.mid_stream = until_hung_up
         body = {"model": "scout", "messages": [UNKNOWN], "stream": True}
         with client.stream("POST", "/v1/chat/completions", json=body) as response:
             lines = response.iter_lines()
-            assert "assistant" in next(lines) and not freed.is_set()
-        assert freed.wait(20)
+            assert "assistant" in next(lines) and not upstream.hung_up.is_set()
+        assert upstream.hung_up.wait(20)
         eventually(lambda: metric(client, "in_flight") == 0)
         assert metric(client, 'failures_total{cause="client_left"}') == 1
 
 
 def test_a_free_text_request_runs_beside_its_reading_and_is_cancelled_if_the_gate_answers(tmp_path):
-    both, freed = threading.Barrier(2, timeout=20), threading.Event()
+    both = threading.Barrier(2, timeout=20)
 
     class Meeting(ServedScout):
         def reply(self, chat):
@@ -302,22 +301,21 @@ def test_a_free_text_request_runs_beside_its_reading_and_is_cancelled_if_the_gat
         assert passed.headers["x-veg-gate-decision"] == "pass" and "tool_call" in passed.text
         assert len(upstream.requests) == 2
 
-        upstream.mid_stream = lambda connection: connection.recv(1) or freed.set()
+        upstream.mid_stream = until_hung_up
         upstream.tamper = lambda chat, reply: time.sleep(0.3 * bool(chat.open)) or reply
         answered = chat(client, asking("knows 1 way?"), stream=True)
         assert answered.headers["x-veg-gate-decision"] == "answer" and "tool_call" not in answered.text
-        assert freed.wait(20)
+        assert upstream.hung_up.wait(20)
         eventually(lambda: metric(client, "in_flight") == 0)
 
 
 def test_a_client_that_hangs_up_on_the_last_event_is_no_failure(gate):
-    freed = threading.Event()
     with chain(gate, mid_stream_at=-1) as (client, upstream):
-        upstream.mid_stream = lambda connection: connection.recv(1) or freed.set()
+        upstream.mid_stream = until_hung_up
         body = {"model": "scout", "messages": [UNKNOWN], "stream": True}
         with client.stream("POST", "/v1/chat/completions", json=body) as response:
             assert "data: [DONE]" in response.iter_lines()
-        assert freed.wait(20)
+        assert upstream.hung_up.wait(20)
         eventually(lambda: metric(client, "in_flight") == 0)
         assert "client_left" not in client.get("/metrics").text
 

@@ -94,6 +94,7 @@ class Server:
     tamper: object = None  # called with each chat request and its reply; what it returns is sent instead
     mid_stream: object = None  # called with the socket after one of a stream's events; it may wait or raise
     mid_stream_at: int = 0  # which event
+    hung_up: threading.Event = field(default_factory=threading.Event)  # set once a stream is cut short
 
     def __post_init__(self):
         assert self.kind in ("vllm", "chat", "bare")
@@ -378,6 +379,12 @@ def _events(reply):
     return [f"data: {event}\n\n".encode() for event in (*events, "[DONE]")]
 
 
+def until_hung_up(connection):
+    """For `mid_stream`. A hang-up comes as an end of file, or as a reset if bytes were left unread."""
+    if not connection.recv(1):
+        raise ConnectionResetError
+
+
 def abridged(value):
     if isinstance(value, dict):
         return {key: item[:64] if key == "url" else abridged(item) for key, item in value.items()}
@@ -431,7 +438,11 @@ def serving(model, kind="vllm", **settings):
                 crashes.append(error)
                 status, reply = 400, {"error": {"message": f"the scripted server crashed: {error!r}"}}
             if status == 200 and body.get("stream"):
-                self.stream(_events(reply))
+                try:
+                    self.stream(_events(reply))
+                except OSError:
+                    server.hung_up.set()
+                    raise
                 return
             content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
