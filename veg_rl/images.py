@@ -207,7 +207,10 @@ class View:
             source = _pixels(self.photo, self.through or self.photo.size)
             box = self.box.rescaled(self.photo.size, Size(*source.size))
             region = source if box.size == source.size else source.crop(box)
-        return region.resize(self.size, Image.Resampling[self.filter.upper()])
+        shown = region.resize(self.size, Image.Resampling[self.filter.upper()])
+        # With its EXIF, a server would turn it again. Only this copy is cleared: Pillow's readers use theirs.
+        shown.info = {}
+        return shown
 
 
 def _weight(image: Image.Image) -> int:
@@ -246,7 +249,6 @@ def _decode(photo: Photo) -> Image.Image:
         image = image.transpose(_UPRIGHT[orientation])
     if image.size != photo.size:
         raise UnusableImage(f"the image {photo.path} has changed since the items were read")
-    image.info = {}  # or whoever is sent a view would turn it again
     return image
 
 
